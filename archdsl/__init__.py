@@ -1,0 +1,19 @@
+"""Write a neural network as a short spec; check, analyse, draw, compile and train it."""
+
+from typing import TYPE_CHECKING, Any
+
+from .diagnostics import ArchError
+
+if TYPE_CHECKING:
+    from .api import analyze, load
+
+__all__ = ["ArchError", "analyze", "load"]
+
+
+def __getattr__(name: str) -> Any:
+    # Loaded on first use, so that `archdsl --help` doesn't pay for the compiler.
+    if name in __all__:
+        from . import api
+
+        return getattr(api, name)
+    raise AttributeError(f"module 'archdsl' has no attribute {name!r}")

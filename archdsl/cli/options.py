@@ -1,0 +1,86 @@
+"""What several commands share."""
+
+import functools
+import json
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import click
+
+from ..diagnostics import error
+
+if TYPE_CHECKING:
+    from ..elaborate import Program
+
+
+class Choices(NamedTuple):
+    """What the user set on the command line: each override as an expression, and the network."""
+
+    overrides: dict[str, str]
+    network: str | None
+
+    def program(self, spec: str) -> "Program":
+        """Elaborate `spec`, and show its warnings."""
+        program = self.quiet_program(spec)
+        for warning in program.warnings:
+            click.echo(f"{warning}\n", err=True)
+        return program
+
+    def quiet_program(self, spec: str) -> "Program":
+        from ..elaborate import Expression, elaborate
+
+        return elaborate(spec, {name: Expression(text) for name, text in self.overrides.items()}, self.network)
+
+
+def _assignments(context: click.Context, option: click.Parameter, texts: tuple[str, ...]) -> dict[str, str]:
+    pairs = [text.partition("=") for text in texts]
+    for name, sign, value in pairs:
+        if not (name.strip() and value.strip()):
+            raise click.BadParameter(f"{name + sign + value!r} is not NAME=VALUE")
+    return {name.strip(): value.strip() for name, _, value in pairs}
+
+
+def spec_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Adds --set, --input and --network, and passes them on as `choices`."""
+
+    @click.option(
+        "--set",
+        "overrides",
+        multiple=True,
+        metavar="NAME=VALUE",
+        callback=_assignments,
+        help="Set a parameter of the network, or with train.NAME of its recipe. Repeatable.",
+    )
+    @click.option("--input", "input_size", metavar="3x32x32", help="The input's shape, without the batch axis.")
+    @click.option("--network", metavar="NAME", help="The network to use. [default: the file's last]")
+    @functools.wraps(command)
+    def wrapper(overrides: dict[str, str], input_size: str | None, network: str | None, **others: Any) -> None:
+        command(choices=Choices(overrides | ({"input": input_size} if input_size else {}), network), **others)
+
+    return wrapper
+
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+file_type = click.Path(dir_okay=False, path_type=Path)
+
+
+def echo_json(value: object) -> None:
+    click.echo(json.dumps(value))
+
+
+def save(path: Path, content: bytes) -> None:
+    from ..files import replacing
+
+    if path.suffix == ".arch":
+        raise error("file", f"{path} names a spec, and this output is not one")
+    try:
+        if path.exists() and not path.is_file():  # a device or a pipe, which must not be replaced
+            path.write_bytes(content)
+            return
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(path.resolve()) as scratch:
+            scratch.write_bytes(content)
+    except OSError as problem:
+        raise error("file", f"can't write {path}: {problem.strerror}") from None
+    click.echo(f"wrote {path}", err=True)

@@ -1,0 +1,107 @@
+"""Source positions, messages and the one exception that carries them."""
+
+from collections.abc import Iterable
+from typing import Literal, NamedTuple
+
+
+class Source(NamedTuple):
+    name: str
+    text: str
+
+    def __repr__(self) -> str:
+        return f"Source({self.name!r})"
+
+
+class Span(NamedTuple):
+    """A run of characters in a source, as offsets."""
+
+    source: Source
+    start: int
+    end: int
+
+    @property
+    def line(self) -> int:
+        return self.source.text.count("\n", 0, self.start) + 1
+
+    @property
+    def column(self) -> int:
+        return self.start - self.source.text.rfind("\n", 0, self.start)
+
+    @property
+    def text(self) -> str:
+        return self.source.text[self.start : self.end]
+
+    def __str__(self) -> str:
+        return f"{self.source.name}:{self.line}:{self.column}"
+
+    def excerpt(self) -> list[str]:
+        """The span's first line, with carets under the span."""
+        line = self.source.text[self.start - self.column + 1 :].partition("\n")[0].replace("\t", " ")
+        skipped = max(0, self.column - 100)
+        line, indent = line[skipped : skipped + 160], self.column - 1 - skipped
+        carets = "^" * max(1, min(self.end - self.start, len(line) - indent))
+        margin = " " * len(str(self.line))
+        return [f"{margin}--> {self}", f"{self.line} | {line}", f"{margin} | {' ' * indent}{carets}"]
+
+
+class Diagnostic(NamedTuple):
+    code: str
+    message: str
+    span: Span | None = None
+    hint: str | None = None
+    severity: Literal["error", "warning"] = "error"
+    notes: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        lines = [f"{self.severity}[{self.code}]: {self.message}"]
+        lines += self.span.excerpt() if self.span else []
+        lines += [f"  {note}" for note in self.notes]
+        lines += [f"  hint: {self.hint}"] if self.hint else []
+        return "\n".join(lines)
+
+    def to_json(self, file: str) -> dict[str, object]:
+        """The form that `check --json` prints. A message with no position points at the start of `file`."""
+        return {
+            "file": self.span.source.name if self.span else file,
+            "line": self.span.line if self.span else 1,
+            "column": self.span.column if self.span else 1,
+            "severity": self.severity,
+            "code": self.code,
+            "message": f"{self.message}; {self.hint}" if self.hint else self.message,
+        }
+
+
+class ArchError(Exception):
+    """A mistake in the user's input. `diagnostics` holds every one that was found."""
+
+    def __init__(self, *diagnostics: Diagnostic) -> None:
+        super().__init__(*diagnostics)
+        self.diagnostics = diagnostics
+
+    def __str__(self) -> str:
+        return "\n\n".join(map(str, self.diagnostics))
+
+    def at(self, span: Span) -> "ArchError":
+        """The same error, with `span` wherever it has no position yet."""
+        return type(self)(*(found._replace(span=found.span or span) for found in self.diagnostics))
+
+
+def error(code: str, message: str, span: Span | None = None, hint: str | None = None) -> ArchError:
+    return ArchError(Diagnostic(code, message, span, hint))
+
+
+def suggest(word: str, choices: Iterable[str]) -> str | None:
+    """A hint that names the closest choice, or all of them when none is close and they are few."""
+    from difflib import SequenceMatcher
+
+    options = list(dict.fromkeys(choices))
+    typed = word.lower()[:100]
+
+    def likeness(option: str) -> tuple[bool, float]:
+        # Swapped letters are the commonest slip, and a plain ratio undervalues them.
+        return sorted(typed) == sorted(option.lower()), SequenceMatcher(None, typed, option.lower()).ratio()
+
+    best = max(options, key=likeness, default=None)
+    if best is not None and likeness(best) >= (False, 0.65):
+        return f"did you mean {best!r}?"
+    return f"choose from {', '.join(map(repr, options))}" if 0 < len(options) <= 12 else None

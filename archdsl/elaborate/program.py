@@ -1,0 +1,175 @@
+"""The whole of elaboration: a spec and the user's overrides in, a network and its recipe out."""
+
+from collections.abc import Mapping
+from os import PathLike
+from typing import Any, NamedTuple
+
+from ..diagnostics import ArchError, Diagnostic, Source, Span, error, suggest
+from ..ir import Network, Shape
+from ..ir.recipe import PARTS, Recipe
+from ..syntax import parse_expression
+from .budget import LimitError
+from .expressions import Evaluator
+from .modules import Findings, Modules
+from .recipes import make_part, with_setting
+from .sources import Sources
+from .steps import Builder
+from .values import BROKEN, AlreadyReportedError, Argument, Definition, Scope, match_arguments, show
+
+RECIPE_PREFIX = "train."
+
+
+class Expression(str):
+    """An override written in the spec language, as `--set` gives it."""
+
+
+class Program(NamedTuple):
+    network: Network
+    recipe: Recipe
+    arguments: dict[str, Any]  # the value of each of the network's parameters
+    warnings: tuple[Diagnostic, ...]
+    sources: Sources
+
+
+def elaborate(
+    spec: str | PathLike[str] | Sources,
+    overrides: Mapping[str, Any] | None = None,
+    network: str | None = None,
+    implied: Mapping[str, Any] | None = None,
+    data: str | None = None,
+) -> Program:
+    """Raises `ArchError` with every error found.
+
+    `overrides` set parameters and, with names that start with `train.`, the recipe. `implied` values come from
+    the data set called `data`: they give way to overrides, and the network needn't have such parameters.
+    """
+    sources = spec if isinstance(spec, Sources) else Sources(spec)
+    work = _Elaboration(sources)
+    failure: tuple[Diagnostic, ...] = ()
+    try:
+        with work.findings.collecting():
+            program = work.run(overrides or {}, network, implied or {}, data)
+    except LimitError as problem:
+        failure = problem.diagnostics
+    except RecursionError:
+        failure = (Diagnostic("limit", "an expression in this spec nests too deeply", Span(sources.main, 0, 0)),)
+    found = (*work.findings.found.values(), *failure)
+    if any(diagnostic.severity == "error" for diagnostic in found):
+        raise ArchError(*found)
+    return program
+
+
+class _Elaboration:
+    def __init__(self, sources: Sources) -> None:
+        self.sources, self.evaluator, self.findings = sources, Evaluator(), Findings()
+        self.modules = Modules(sources, self.evaluator, self.findings)
+
+    def run(
+        self, overrides: Mapping[str, Any], name: str | None, implied: Mapping[str, Any], data: str | None
+    ) -> Program:
+        main = self.modules.load(self.sources.main)
+        definition = self._choose(main, name)
+        # An override may use the names of the spec's own file and of the files that its network comes from.
+        files = [*(ancestor.scope for ancestor in definition.lineage()), main]
+        scope = main.child({name: value for file in files for name, value in file.names.items()})
+
+        recipe = None
+        with self.findings.collecting():
+            recipe = self._recipe(definition, data, overrides, scope.child(PARTS))
+        given = {
+            name: self._override(name, value, scope, _wants_text(definition, name))
+            for name, value in overrides.items()
+            if not name.startswith(RECIPE_PREFIX)
+        }
+        arguments = {name: Argument(value, definition.span) for name, value in implied.items()}
+        arguments |= match_arguments(definition.name, [*dict.fromkeys([*definition.parameters, "input"])], [], given)
+        if "input" not in arguments and not definition.parameters.get("input") and "input" not in definition.presets:
+            hint = f"write network {definition.name}(input = 3x32x32), or pass --input 3x32x32"
+            raise error("input", f"{definition.name} doesn't say what its input is", definition.span, hint)
+        inner = self.evaluator.enter(definition, arguments, definition.span)
+        if "input" in arguments:
+            inner.names["input"] = arguments["input"].value
+        where = arguments.get("input") or definition.presets.get("input")
+        shape = _input_shape(inner.names["input"], where.span if where else definition.span)
+
+        builder = Builder(self.evaluator, self.findings, shape)
+        body = builder.block(definition, inner, (), definition.span)
+        if recipe is None:
+            raise AlreadyReportedError
+        network = Network(
+            name=definition.name, inputs={"x": 0}, outputs={"y": body.output}, shapes=tuple(builder.shapes), body=body
+        )
+        return Program(network, recipe, inner.names, tuple(self.findings.found.values()), self.sources)
+
+    def _choose(self, main: Scope, name: str | None) -> Definition:
+        declared = self.modules.networks[main.source.name]
+        if name is None and not declared:
+            hint = "a spec needs one, such as: network Net(input = 3x32x32) { ... }"
+            raise error("library" if main.names else "no-network", f"{main.source.name} declares no network", hint=hint)
+        name = name or declared[-1]
+        chosen = main.names.get(name)
+        if chosen is BROKEN:
+            raise AlreadyReportedError
+        if not (isinstance(chosen, Definition) and chosen.kind == "network"):
+            raise error("no-network", f"{main.source.name} has no network {name!r}", hint=suggest(name, declared))
+        return chosen
+
+    def _recipe(self, definition: Definition, data: str | None, overrides: Mapping[str, Any], scope: Scope) -> Recipe:
+        for settings in self.modules.settings.values():
+            for field, argument in settings.items():
+                with self.findings.collecting():
+                    with_setting(Recipe(), [field], *argument)
+        merged: dict[str, Argument] = {}
+        for on in dict.fromkeys([None, data]):
+            for ancestor in definition.lineage():
+                merged |= self.modules.settings.get((ancestor, on), {})
+        try:
+            recipe = make_part(Recipe, [], merged)
+        except ArchError:
+            raise AlreadyReportedError from None
+        for name, value in overrides.items():
+            if name.startswith(RECIPE_PREFIX):
+                path = name.split(".")[1:]
+                recipe = with_setting(recipe, path, *self._override(name, value, scope, path == ["normalize"]))
+        return recipe
+
+    def _override(self, name: str, value: Any, scope: Scope, wants_text: bool) -> Argument:
+        """The value of an override. A string is an expression, unless the parameter itself holds text."""
+        is_expression = isinstance(value, Expression) or (isinstance(value, str) and not wants_text)
+        source = Source(f"<{name}>", str(value) if is_expression else show(_from_python(value), 200))
+        span = Span(source, 0, len(source.text))
+        if not is_expression:
+            return Argument(self.evaluator.budget.admit(_from_python(value)), span)
+        if wants_text and value.isidentifier() and not any(value in each.names for each in scope.outwards()):
+            # The shell has taken the quotes off `--set scheme='xavier'`.
+            return Argument(None if value.lower() == "none" and name[:6] != RECIPE_PREFIX else str(value), span)
+        return Argument(self.evaluator.evaluate(parse_expression(source), Scope(source, scope)), span)
+
+
+def _wants_text(definition: Definition, name: str) -> bool:
+    if name in definition.presets:
+        return type(definition.presets[name].value) is str
+    default = definition.parameters.get(name)
+    return default is not None and default.data == "string"
+
+
+def _from_python(value: Any) -> Any:
+    """A Python argument as a value of the language."""
+    if hasattr(value, "tolist"):  # NumPy's numbers and arrays, and tensors
+        value = value.tolist()
+    if isinstance(value, list | tuple | range):
+        return tuple(map(_from_python, value))
+    if isinstance(value, Mapping):
+        return {key: _from_python(item) for key, item in value.items()}
+    if value is None or type(value) in (bool, int, float, str):
+        return value
+    hint = 'name an op or a block by its text, as in unit="FeaPro1"'
+    raise error("type", f"a spec can't take a Python {type(value).__name__}", hint=hint)
+
+
+def _input_shape(value: Any, span: Span) -> Shape:
+    dims = (value,) if type(value) is int else value
+    if not (type(dims) is tuple and 1 <= len(dims) <= 4 and all(type(dim) is int and dim > 0 for dim in dims)):
+        message = f"input must be channels and up to 3 spatial sizes, but got {show(value)}"
+        raise error("input", message, span, "write it like 3x32x32, without the batch axis")
+    return Shape.of_maps(*dims)

@@ -1,0 +1,64 @@
+"""`train` blocks to recipes."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeVar
+
+from pydantic import ValidationError
+
+from ..diagnostics import Span, error, suggest
+from ..ir.frozen import Frozen
+from ..ir.recipe import PARTS, Recipe
+from .values import Argument, match_arguments, show
+
+Part = TypeVar("Part", bound=Frozen)
+
+
+def _fields(kind: type[Frozen]) -> list[str]:
+    return [name for name in kind.model_fields if name != "kind"]
+
+
+def make_part(kind: type[Part], positional: Sequence[Argument], keywords: Mapping[str, Argument]) -> Part:
+    """An optimiser, a schedule, an augmentation or a whole recipe, from the arguments in a spec."""
+    name = "a recipe" if kind is Recipe else show(kind)
+    arguments = match_arguments(name, _fields(kind), positional, keywords)
+    try:
+        return kind(**{field: _called(argument.value) for field, argument in arguments.items()})
+    except ValidationError as problem:
+        first = problem.errors()[0]
+        reason = first["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+        if not first["loc"]:
+            raise error("recipe", reason) from None
+        field = str(first["loc"][0])
+        if field not in arguments:
+            raise error("recipe", f"{name} needs the argument {field!r}") from None
+        if "expected_tags" in first.get("ctx", {}) or first["type"] in ("model_attributes_type", "union_tag_not_found"):
+            reason = f"it should be made of {', '.join(_choices(field))}"
+        reason = reason.replace("valid tuple", "list").replace("valid integer", "whole number")
+        given = arguments[field]
+        raise error("recipe", f"{field} can't be {show(given.value)}: {reason}", given.span) from None
+
+
+def _choices(field: str) -> list[str]:
+    declared = str(Recipe.model_fields[field].annotation)
+    return [name for name, part in PARTS.items() if f"recipe.{part.__name__}" in declared]
+
+
+def _called(value: Any) -> Any:
+    """`flip` means `flip()`."""
+    if type(value) is tuple:
+        return tuple(map(_called, value))
+    return make_part(value, [], {}) if isinstance(value, type) and issubclass(value, Frozen) else value
+
+
+def with_setting(part: Part, path: Sequence[str], value: Any, span: Span) -> Part:
+    """A copy of `part` with the field at `path`, such as optimizer.lr, replaced."""
+    field, *rest = path
+    fields = _fields(type(part))
+    if field not in fields:
+        raise error("recipe", f"{show(part)} has no setting {field!r}", span, suggest(field, fields))
+    if rest:
+        if not isinstance(getattr(part, field), Frozen):
+            raise error("recipe", f"{field} has no settings of its own", span)
+        value = with_setting(getattr(part, field), rest, value, span)
+    current = {name: Argument(getattr(part, name), span) for name in fields}
+    return make_part(type(part), [], {**current, field: Argument(value, span)})

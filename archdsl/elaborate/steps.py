@@ -1,0 +1,306 @@
+"""Unrolls a network's steps into IR, following the one tensor that flows through them."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from ..diagnostics import ArchError, Diagnostic, Span, error, suggest
+from ..ir import Group, Layer, Merge, Path, Shape, Step, layers_of
+from ..ops import OPS, MergeOp, Op
+from ..ops.arguments import SCHEMES
+from ..syntax import Node
+from .budget import STEP_COST, LimitError
+from .expressions import Evaluator
+from .labels import check_label
+from .modules import Findings
+from .operators import items_of
+from .values import BROKEN, AlreadyReportedError, Argument, Definition, Partial, Scope, is_step, show
+
+# The number of the current tensor after a step has failed.
+LOST = -1
+
+
+class Namespace:
+    """The submodule names under one path."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.taken: set[str] = set()
+
+    def claim(self, name: str) -> Path:
+        if name in self.taken:
+            hint = 'in a loop, put the counter in the label: "name{i}"'
+            raise error("duplicate", f"two steps here are called {name!r}", hint=hint)
+        self.taken.add(name)
+        return (*self.path, name)
+
+
+class Place:
+    """Where new steps go. In a branch, positions count under the branch while labels go further out."""
+
+    def __init__(self, path: Path, labels: Namespace | None = None) -> None:
+        self.positions = Namespace(path)
+        self.labels = labels or self.positions
+        self.steps: list[Step] = []
+        self.count = 0
+
+    def claim(self, label: str | None = None) -> Path:
+        self.count += 1
+        return self.labels.claim(label) if label else self.positions.claim(str(self.count - 1))
+
+
+class LonePlace(Place):
+    """A branch of one step, which needs no group around it and so takes the branch's own name."""
+
+    def claim(self, label: str | None = None) -> Path:
+        return self.positions.path
+
+
+class Labelled(NamedTuple):
+    """A labelled step, with what it takes to apply it again."""
+
+    output: int
+    step: Step | None = None
+    node: Node | None = None
+    scope: Scope | None = None
+    scheme: str = "torch"
+
+
+class Frame:
+    """The state of one call of a block."""
+
+    def __init__(self, labels: dict[str, Labelled], scheme: str) -> None:
+        self.labels, self.scheme = labels, scheme
+
+
+class Builder:
+    def __init__(self, evaluator: Evaluator, findings: Findings, input_shape: Shape) -> None:
+        self.evaluator, self.findings, self.budget = evaluator, findings, evaluator.budget
+        self.shapes = [input_shape]
+        self.frame = Frame({}, "torch")
+        self.calls: list[tuple[str, Span]] = []
+        self.reusing = False
+        self.move_to(0)
+
+    def move_to(self, tensor: int) -> None:
+        self.current = tensor
+        self.evaluator.shape = BROKEN if tensor == LOST else self.shapes[tensor]
+
+    def block(self, definition: Definition, scope: Scope, path: Path, span: Span, labelled: bool = False) -> Group:
+        """Run a block's body in `scope`, which holds its arguments."""
+        numbers = {name: value for name, value in scope.names.items() if type(value) in (int, float)}
+        scheme = "torch" if definition.kind == "network" else self.frame.scheme
+        with self._in_frame(Frame({"in": Labelled(self.current)}, scheme)):
+            return self._group(
+                definition.body, scope, Place(path), span, labelled, block=definition.name, arguments=numbers
+            )
+
+    @contextmanager
+    def _in_frame(self, frame: Frame) -> Iterator[None]:
+        outer, self.frame = self.frame, frame
+        try:
+            yield
+        finally:
+            self.frame = outer
+
+    def _common(self, path: Path, inputs: tuple[int, ...], span: Span, labelled: bool) -> dict[str, Any]:
+        return dict(path=path, inputs=inputs, output=self.current, span=span, labelled=labelled, reused=self.reusing)  # noqa: C408
+
+    def _group(self, node: Node, scope: Scope, place: Place, span: Span, labelled: bool, **extra: Any) -> Group:
+        start = self.current
+        with self.budget.nested():
+            self._statements(node.children if node.data == "body" else [node], scope.child(), place)
+        return Group(**self._common(place.positions.path, (start,), span, labelled), steps=tuple(place.steps), **extra)
+
+    def _statements(self, nodes: list[Node], scope: Scope, place: Place) -> None:
+        for node in nodes:
+            try:
+                self.budget.spend(STEP_COST)
+                self._statement(node, scope, place)
+            except LimitError as problem:
+                raise problem.at(scope.span(node)) from None
+            except ArchError as problem:
+                notes = tuple(
+                    f"in {name}, called at {span}" for name, span in self.calls[:-6:-1] if problem.diagnostics
+                )
+                for found in problem.at(scope.span(node)).diagnostics:
+                    self.budget.spend(100 * STEP_COST)  # finding a hint is slow
+                    self.findings.add(found._replace(notes=notes))
+                if node.data not in ("let", "function", "expect", "init"):
+                    self.move_to(LOST)
+
+    def _statement(self, node: Node, scope: Scope, place: Place) -> None:
+        evaluate = self.evaluator.evaluate
+        match node.data:
+            case "let" | "function":
+                self.evaluator.define(node, scope)
+            case "expect":
+                self._expect(node.children[0], scope)
+            case "init":
+                scheme = evaluate(node.children[0], scope)
+                if scheme not in SCHEMES:
+                    raise error(
+                        "argument", f"there is no init scheme {show(scheme)}", hint=suggest(str(scheme), SCHEMES)
+                    )
+                self.frame.scheme = scheme
+            case "chain":
+                self._statements(node.children, scope, place)
+            case "repeat":
+                count = evaluate(node.children[0], scope)
+                if type(count) is not int or count < 0:
+                    raise error("type", f"repeat needs a whole number of 0 or more, but got {show(count)}")
+                self.budget.spend(count)
+                for _ in range(count):
+                    self._statements(node.children[1].children, scope.child(), place)
+            case "loop":
+                target, items, body = node.children
+                for item in items_of(self.budget.admit(evaluate(items, scope))):
+                    inner = scope.child()
+                    self.evaluator.unpack(target, item, inner)
+                    self._statements(body.children, inner, place)
+            case "choice":
+                taken = node.children[1 if evaluate(node.children[0], scope) else 2]
+                if taken is not None:
+                    self._statements(taken.children if taken.data == "body" else [taken], scope.child(), place)
+            case "reference":
+                self.move_to(self._labelled(node, scope).output)
+            case "reuse":
+                place.steps.append(self._reuse(self._labelled(node, scope), scope.span(node)))
+            case "labelled":
+                self._label(node, scope, place)
+            case _:
+                place.steps.append(self._step(node, scope, place.claim(), place.labels))
+
+    def _expect(self, condition: Node, scope: Scope) -> None:
+        if self.evaluator.evaluate(condition, scope):
+            return
+        sides = condition.children[::2] if condition.data == "comparison" else []
+        values = [(scope.span(side).text, show(self.evaluator.evaluate(side, scope))) for side in sides]
+        found = " and ".join(f"{text} is {value}" for text, value in values if text != value)
+        span = scope.span(condition)
+        raise error("expect", f"expected {span.text}" + (f", but {found}" if found else ""), span)
+
+    def _label(self, node: Node, scope: Scope, place: Place) -> None:
+        token, inner = node.children
+        label, scheme = self.evaluator.label(token, scope), self.frame.scheme
+        try:
+            check_label(label)
+            path = place.claim(label)
+        except ArchError as problem:
+            self.frame.labels[label] = Labelled(LOST)
+            raise problem.at(scope.span(token)) from None
+        # A reuse must see today's values, whatever a later `let` rebinds.
+        frozen = Scope(scope.source, scope.parent, scope.names)
+        try:
+            step = self._step(inner, scope, path, None)
+        except ArchError:
+            self.frame.labels[label] = Labelled(LOST)
+            raise
+        place.steps.append(step)
+        self.frame.labels[label] = Labelled(self.current, step, inner, frozen, scheme)
+
+    def _labelled(self, node: Node, scope: Scope) -> Labelled:
+        label = self.evaluator.label(node.children[0], scope)
+        if label not in self.frame.labels:
+            if "in" not in self.frame.labels:
+                raise error("reuse", f"this step can't be reused, because it refers to {label!r} outside itself")
+            hint = suggest(label, self.frame.labels)
+            raise error("unknown-label", f"no earlier step in this block is labelled {label!r}", hint=hint)
+        return self.frame.labels[label]
+
+    def _reuse(self, first: Labelled, span: Span) -> Step:
+        if LOST in (first.output, self.current):
+            raise AlreadyReportedError
+        if first.step is None or first.node is None or first.scope is None:
+            raise error("reuse", "'in' is the block's input, not a step")
+        was_reusing, self.reusing = self.reusing, True
+        try:
+            with self._in_frame(Frame({}, first.scheme)):
+                again = self._step(first.node, first.scope, first.step.path, None)
+        finally:
+            self.reusing = was_reusing
+        if self.current != LOST and self._modules(again) != self._modules(first.step):
+            before, now = (self.shapes[step.inputs[0]] for step in (first.step, again))
+            raise error("reuse", f"{first.step.path[-1]!r} was built for the input {before}, and doesn't fit {now}")
+        return again.model_copy(update={"span": span})
+
+    def _modules(self, step: Step) -> list[Any]:
+        """What decides whether two steps can be the same module."""
+        return [
+            (layer.path, self._op(OPS[layer.op], layer.inputs, layer.arguments).module().key())
+            for layer in layers_of(step)
+        ]
+
+    def _step(self, node: Node, scope: Scope, path: Path, around: Namespace | None) -> Step:
+        """A step that takes a name. `around` is the scope of labels around it, or None if it has a label itself."""
+        span, labelled = scope.span(node), around is None
+        if node.data not in ("apply", "merge"):
+            return self._group(node, scope, Place(path), span, labelled)
+        callee, *rest = node.children
+        arguments = rest.pop(0) if rest and rest[0].data == "arguments" else None
+        value = self.evaluator.evaluate(callee, scope)
+        if isinstance(value, Definition) and value.kind == "function" and arguments:
+            value, arguments = self.evaluator.evaluate(Node("call", [callee, arguments], node.meta), scope), None
+        if not is_step(value):
+            raise error("type", f"a step must be an op or a block, but this is {show(value)}", scope.span(callee))
+        target, given = self.evaluator.supply(value, arguments, scope)
+        is_merge = isinstance(target, type) and issubclass(target, MergeOp)
+        if is_merge and not rest:
+            raise error("merge", f"{target.name} needs branches to join", hint=f"{target.name} [identity, ...]")
+        if node.data == "merge" and not is_merge:
+            merges = ", ".join(name for name, op in OPS.items() if issubclass(op, MergeOp))
+            raise error("merge", f"{target.name} doesn't join branches", scope.span(callee), f"these do: {merges}")
+        if isinstance(target, Definition):
+            return self._call(target, given, path, span, labelled)
+        if not is_merge:
+            return self._layer(Partial(target, given), (self.current,), path, span, labelled)
+        start, labels = self.current, around or Namespace(path)
+        names = Namespace(path) if around else labels
+        branches = [self._branch(branch, start, scope, names.claim(str(i)), labels) for i, branch in enumerate(rest)]
+        layer = self._layer(Partial(target, given), tuple(branch.output for branch in branches), path, span, labelled)
+        return Merge(**self._common(path, (start,), span, labelled), branches=tuple(branches), layer=layer)
+
+    def _branch(self, node: Node, start: int, scope: Scope, path: Path, labels: Namespace) -> Step:
+        self.move_to(start)
+        is_lone = node.data in ("apply", "merge")
+        group = self._group(node, scope, (LonePlace if is_lone else Place)(path, labels), scope.span(node), False)
+        return group.steps[0] if is_lone and group.steps else group
+
+    def _call(self, definition: Definition, given: dict[str, Argument], path: Path, span: Span, labelled: bool) -> Step:
+        if self.current == LOST:
+            raise AlreadyReportedError
+        if definition.kind == "network" and "input" in definition.parameters:
+            given = {**given, "input": Argument(self.shapes[self.current].dims, span)}
+        scope = self.evaluator.enter(definition, given, span)
+        self.calls.append((definition.name, span))
+        try:
+            return self.block(definition, scope, path, span, labelled)
+        finally:
+            self.calls.pop()
+
+    def _layer(self, call: Partial, inputs: tuple[int, ...], path: Path, span: Span, labelled: bool) -> Layer:
+        kind = call.target
+        assert isinstance(kind, type)
+        arguments = {name: argument.value for name, argument in call.arguments.items()}
+        for name, parameter in kind.signature().items():
+            rule = parameter.annotation.__metadata__[0]
+            if name not in arguments and parameter.default is parameter.empty:
+                raise error("argument", f"{kind.name} needs the argument {name!r}")
+            if name in arguments and not rule.accepts(arguments[name]):
+                value, where = call.arguments[name]
+                hint = "use // or round() to get a whole number" if type(value) is float and value >= 1 else None
+                raise error("argument", f"{name} must be {rule.description}, but got {show(value)}", where, hint)
+        if self.frame.scheme in getattr(kind, "schemes", ()):
+            arguments.setdefault("init", self.frame.scheme)
+        if LOST in inputs:
+            raise AlreadyReportedError
+        op = self._op(kind, inputs, arguments)
+        self.budget.admit(op.shape.dims)
+        if op.warning:
+            self.findings.add(Diagnostic(kind.name, op.warning, span, severity="warning"))
+        self.shapes.append(op.shape)
+        self.move_to(len(self.shapes) - 1)
+        return Layer(**self._common(path, inputs, span, labelled), op=kind.name, arguments=arguments)
+
+    def _op(self, kind: type[Op], inputs: tuple[int, ...], arguments: dict[str, Any]) -> Op:
+        return kind.on([self.shapes[tensor] for tensor in inputs], arguments)

@@ -1,0 +1,1 @@
+"""IR to text: PyTorch source, DOT and tables."""

@@ -1,0 +1,35 @@
+"""The whole generated file: imports, the helpers in use, and the classes."""
+
+import ast
+
+from ...diagnostics import error
+from ...ir import Network
+from ...ops.code import HELPERS
+from .classes import class_sources
+from .forward import RESERVED
+from .printing import is_plain_name
+
+IMPORTS = {"torch": "import torch", "F": "import torch.nn.functional as F"}
+
+
+def pytorch_source(network: Network) -> str:
+    if not is_plain_name(network.name) or network.name in RESERVED or network.name in HELPERS:
+        message = f"the generated PyTorch code can't have a class called {network.name!r}"
+        raise error("reserved", message, network.body.span, "give the network another name, in ASCII letters")
+    code = "\n\n\n".join(class_sources(network))
+    return f'"""{network.name}, compiled by archdsl."""\n\n{helpers_for(code)}\n\n\n{code}\n'
+
+
+def helpers_for(code: str) -> str:
+    """The imports and helper definitions that `code` needs above it."""
+    used = _names_in(code)
+    for name in reversed(HELPERS):  # a helper uses only those registered before it
+        if name in used:
+            used |= _names_in(HELPERS[name])
+    imports = [line for name, line in IMPORTS.items() if name in used]
+    imports.append("from torch import Tensor, nn" if "Tensor" in used else "from torch import nn")
+    return "\n\n\n".join(["\n".join(imports), *(source for name, source in HELPERS.items() if name in used)])
+
+
+def _names_in(code: str) -> set[str]:
+    return {node.id for node in ast.walk(ast.parse(code)) if isinstance(node, ast.Name)}

@@ -1,0 +1,83 @@
+"""A network as nested steps. Tensors are numbered, and `Network.shapes` gives the shape of each."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from pydantic import InstanceOf
+
+from ..diagnostics import Span
+from .frozen import Frozen
+from .shape import Shape
+
+Path = tuple[str, ...]
+
+
+class Step(Frozen):
+    path: Path  # the submodule's name; a reused step has the path of its first use
+    inputs: tuple[int, ...]
+    output: int
+    span: InstanceOf[Span]
+    labelled: bool = False
+    reused: bool = False
+
+    @property
+    def name(self) -> str:
+        return ".".join(self.path)
+
+
+class Layer(Step):
+    """One op."""
+
+    op: str
+    arguments: dict[str, Any]
+
+
+class Group(Step):
+    """Steps in order: braces, a branch of a merge, or the call of a block."""
+
+    steps: tuple[Step, ...]
+    block: str | None = None
+    arguments: dict[str, int | float] = {}  # noqa: RUF012 (pydantic copies it); the block's numeric arguments
+
+
+class Merge(Step):
+    """Branches from one tensor, and the layer that joins their outputs."""
+
+    branches: tuple[Step, ...]
+    layer: Layer
+
+
+class Network(Frozen):
+    name: str
+    inputs: dict[str, int]
+    outputs: dict[str, int]
+    shapes: tuple[InstanceOf[Shape], ...]
+    body: Group
+
+    @property
+    def input_shape(self) -> Shape:
+        return self.shapes[self.body.inputs[0]]
+
+    @property
+    def output_shape(self) -> Shape:
+        return self.shapes[self.body.output]
+
+
+def steps_of(step: Step) -> tuple[Step, ...]:
+    """The steps directly inside `step`, in execution order."""
+    if type(step) is Group:  # isinstance is slow on pydantic's models
+        return step.steps
+    return (*step.branches, step.layer) if type(step) is Merge else ()
+
+
+def walk(step: Step) -> Iterator[Step]:
+    """`step` and every step inside it, outer ones first and layers in execution order."""
+    pending = [step]
+    while pending:
+        step = pending.pop()
+        yield step
+        pending += reversed(steps_of(step))
+
+
+def layers_of(step: Step) -> Iterator[Layer]:
+    return (inner for inner in walk(step) if type(inner) is Layer)

@@ -1,0 +1,53 @@
+"""Runs generated source, so that its classes behave like those of an ordinary file."""
+
+import hashlib
+import linecache
+import sys
+from collections import OrderedDict
+from types import ModuleType
+from typing import Any
+
+from torch import nn
+
+from .emit.pytorch import pytorch_source
+from .ir import Network
+
+
+def build(network: Network) -> nn.Module:
+    """A new instance of the class that `archdsl compile` prints."""
+    return getattr(run_source(pytorch_source(network)), network.name)()
+
+
+def run_source(source: str) -> ModuleType:
+    name = f"archdsl_generated_{hashlib.sha256(source.encode()).hexdigest()[:16]}"
+    if name not in sys.modules:
+        module = ModuleType(name)
+        module.__file__ = f"<{name}>"
+        module.__dict__["__source__"] = source
+        # With no modification time, linecache keeps the entry; tracebacks and inspect then show the code.
+        linecache.cache[module.__file__] = (len(source), None, source.splitlines(True), module.__file__)
+        exec(compile(source, module.__file__, "exec"), module.__dict__)
+        for value in vars(module).values():
+            if isinstance(value, type) and value.__module__ == name:
+                value.__reduce_ex__ = _reduce  # type: ignore[method-assign, assignment]
+                if issubclass(value, nn.Sequential):
+                    value.__getitem__ = _item  # type: ignore[method-assign, assignment]
+        sys.modules[name] = module
+    return sys.modules[name]
+
+
+def _reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
+    """Pickle by source, since another process has no such module to import."""
+    source = sys.modules[type(self).__module__].__source__
+    return _blank, (source, type(self).__name__), self.__getstate__()
+
+
+def _blank(source: str, name: str) -> nn.Module:
+    return object.__new__(getattr(run_source(source), name))
+
+
+def _item(self: nn.Sequential, index: int | slice) -> nn.Module:
+    """PyTorch slices by calling the subclass's constructor, which here takes other arguments."""
+    if isinstance(index, slice):
+        return nn.Sequential(OrderedDict(list(self._modules.items())[index]))  # type: ignore[arg-type]
+    return nn.Sequential.__getitem__(self, index)

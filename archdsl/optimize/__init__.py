@@ -1,0 +1,5 @@
+"""Rewrites of the IR that keep its function and its weights, and the kernels that they call."""
+
+from .module import fast_path_of, optimized
+
+__all__ = ["fast_path_of", "optimized"]

@@ -1,33 +1,48 @@
 """The Python interface."""
 
+from collections.abc import Mapping, Sequence
 from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from . import analysis
-from .elaborate import elaborate
+from .diagnostics import error
+from .elaborate import Program, elaborate
 
 if TYPE_CHECKING:
     from torch import nn
 
+    from .training.run import Run
 
-def load(
-    spec: str | PathLike[str], /, *, optimize: bool = False, network: str | None = None, **parameters: Any
-) -> "nn.Module":
+Location = str | PathLike[str]
+
+
+def is_run(spec: Location) -> bool:
+    return Path(spec, "run.json").is_file()
+
+
+def program_and_model(
+    spec: Location, parameters: Mapping[str, Any], network: str | None
+) -> "tuple[Program, nn.Module]":
+    if is_run(spec):
+        from .training.run import Run
+
+        if network:
+            raise error("argument", "a run holds one network, so none can be chosen")
+        return Run.open(spec).trained(parameters)
+    program = elaborate(spec, parameters, network)
+    from .runtime import build
+
+    return program, build(program.network)
+
+
+def load(spec: Location, /, *, optimize: bool = False, network: str | None = None, **parameters: Any) -> "nn.Module":
     """Build a spec's network, or a run's with its trained weights and in eval mode.
 
     `spec` is a path, the name of a bundled spec, or a run folder. Other keywords set the network's parameters.
     With `optimize`, the module computes the same function with the same `state_dict`, faster.
     """
-    from .runtime import build
-
-    if Path(spec, "run.json").is_file():
-        from .training.run import Run
-
-        program, model = Run.open(Path(spec)).trained(parameters, network)
-    else:
-        program = elaborate(spec, parameters, network)
-        model = build(program.network)
+    program, model = program_and_model(spec, parameters, network)
     if optimize:
         from .optimize import optimized
 
@@ -35,6 +50,39 @@ def load(
     return model
 
 
-def analyze(spec: str | PathLike[str], /, *, network: str | None = None, **parameters: Any) -> analysis.Report:
+def analyze(spec: Location, /, *, network: str | None = None, **parameters: Any) -> analysis.Report:
     """Shapes, parameters, MACs and receptive fields, without importing torch."""
     return analysis.analyze(elaborate(spec, parameters, network).network)
+
+
+def train(
+    spec: Location,
+    /,
+    data: Any,
+    *,
+    set: Mapping[str, Any] | None = None,
+    network: str | None = None,
+    epochs: int | None = None,
+    batch: int | None = None,
+    lr: float | None = None,
+    reset: str | Sequence[str] = (),
+    **options: Any,
+) -> "Run":
+    """Train a classifier as `archdsl train` does, and return its run, which `load` accepts.
+
+    `data` is a name, a folder, a torch Dataset, a (train, test) or (train, val, test) tuple of them, or a dict by split.
+    `set` holds what `--set` would. The options are data_dir, out, seed, device, precision, optimize, pretrained,
+    tensorboard and quiet.
+    """
+    from .training.launch import Request, start
+
+    recipe = {"train.epochs": epochs, "train.batch": batch, "train.optimizer.lr": lr}
+    overrides = {**(set or {}), **{name: value for name, value in recipe.items() if value is not None}}
+    return start(Request(spec, data, overrides, network, reset=[reset] if isinstance(reset, str) else reset, **options))
+
+
+def resume(run: Location, /, data: Any = None, **options: Any) -> "Run":
+    """Carry on exactly where a run stopped. The options are data_dir, device and quiet."""
+    from .training import launch
+
+    return launch.resume(run, data, **options)

@@ -28,9 +28,14 @@ class Choices(NamedTuple):
         return program
 
     def quiet_program(self, spec: str) -> "Program":
-        from ..elaborate import Expression, elaborate
+        from ..elaborate import elaborate
 
-        return elaborate(spec, {name: Expression(text) for name, text in self.overrides.items()}, self.network)
+        return elaborate(spec, self.expressions(), self.network)
+
+    def expressions(self) -> dict[str, str]:
+        from ..elaborate import Expression
+
+        return {name: Expression(text) for name, text in self.overrides.items()}
 
 
 def _assignments(context: click.Context, option: click.Parameter, texts: tuple[str, ...]) -> dict[str, str]:

@@ -27,6 +27,7 @@ class Program(NamedTuple):
     network: Network
     recipe: Recipe
     arguments: dict[str, Any]  # the value of each of the network's parameters
+    overrides: dict[str, Expression]  # what the user set, in a form that can be stored
     warnings: tuple[Diagnostic, ...]
     sources: Sources
 
@@ -37,18 +38,20 @@ def elaborate(
     network: str | None = None,
     implied: Mapping[str, Any] | None = None,
     data: str | None = None,
+    assumed: Mapping[str, Any] | None = None,
 ) -> Program:
     """Raises `ArchError` with every error found.
 
     `overrides` set parameters and, with names that start with `train.`, the recipe. `implied` values come from
     the data set called `data`: they give way to overrides, and the network needn't have such parameters.
+    `assumed` values stand in only where there is neither an override nor a default.
     """
     sources = spec if isinstance(spec, Sources) else Sources(spec)
     work = _Elaboration(sources)
     failure: tuple[Diagnostic, ...] = ()
     try:
         with work.findings.collecting():
-            program = work.run(overrides or {}, network, implied or {}, data)
+            program = work.run(overrides or {}, network, implied or {}, data, assumed or {})
     except LimitError as problem:
         failure = problem.diagnostics
     except RecursionError:
@@ -63,9 +66,15 @@ class _Elaboration:
     def __init__(self, sources: Sources) -> None:
         self.sources, self.evaluator, self.findings = sources, Evaluator(), Findings()
         self.modules = Modules(sources, self.evaluator, self.findings)
+        self.overrides: dict[str, Expression] = {}
 
     def run(
-        self, overrides: Mapping[str, Any], name: str | None, implied: Mapping[str, Any], data: str | None
+        self,
+        overrides: Mapping[str, Any],
+        name: str | None,
+        implied: Mapping[str, Any],
+        data: str | None,
+        assumed: Mapping[str, Any],
     ) -> Program:
         main = self.modules.load(self.sources.main)
         definition = self._choose(main, name)
@@ -81,9 +90,11 @@ class _Elaboration:
             for name, value in overrides.items()
             if not name.startswith(RECIPE_PREFIX)
         }
+        defaults = {name for name, default in definition.parameters.items() if default} | {*definition.presets}
+        implied = {**{name: value for name, value in assumed.items() if name not in defaults}, **implied}
         arguments = {name: Argument(value, definition.span) for name, value in implied.items()}
         arguments |= match_arguments(definition.name, [*dict.fromkeys([*definition.parameters, "input"])], [], given)
-        if "input" not in arguments and not definition.parameters.get("input") and "input" not in definition.presets:
+        if "input" not in {*arguments, *defaults}:
             hint = f"write network {definition.name}(input = 3x32x32), or pass --input 3x32x32"
             raise error("input", f"{definition.name} doesn't say what its input is", definition.span, hint)
         inner = self.evaluator.enter(definition, arguments, definition.span)
@@ -99,7 +110,7 @@ class _Elaboration:
         network = Network(
             name=definition.name, inputs={"x": 0}, outputs={"y": body.output}, shapes=tuple(builder.shapes), body=body
         )
-        return Program(network, recipe, inner.names, tuple(self.findings.found.values()), self.sources)
+        return Program(network, recipe, inner.names, self.overrides, tuple(self.findings.found.values()), self.sources)
 
     def _choose(self, main: Scope, name: str | None) -> Definition:
         declared = self.modules.networks[main.source.name]
@@ -130,20 +141,26 @@ class _Elaboration:
         for name, value in overrides.items():
             if name.startswith(RECIPE_PREFIX):
                 path = name.split(".")[1:]
-                recipe = with_setting(recipe, path, *self._override(name, value, scope, path == ["normalize"]))
+                recipe = with_setting(
+                    recipe, path, *self._override(name, value, scope, path[-1] in ("normalize", "interpolation"))
+                )
         return recipe
 
     def _override(self, name: str, value: Any, scope: Scope, wants_text: bool) -> Argument:
         """The value of an override. A string is an expression, unless the parameter itself holds text."""
         is_expression = isinstance(value, Expression) or (isinstance(value, str) and not wants_text)
-        source = Source(f"<{name}>", str(value) if is_expression else show(_from_python(value), 200))
-        span = Span(source, 0, len(source.text))
-        if not is_expression:
-            return Argument(self.evaluator.budget.admit(_from_python(value)), span)
-        if wants_text and value.isidentifier() and not any(value in each.names for each in scope.outwards()):
+        if (
+            is_expression
+            and wants_text
+            and value.isidentifier()
+            and not any(value in s.names for s in scope.outwards())
+        ):
             # The shell has taken the quotes off `--set scheme='xavier'`.
-            return Argument(None if value.lower() == "none" and name[:6] != RECIPE_PREFIX else str(value), span)
-        return Argument(self.evaluator.evaluate(parse_expression(source), Scope(source, scope)), span)
+            is_expression, value = value.lower() == "none" and not name.startswith(RECIPE_PREFIX), str(value)
+        source = Source(f"<{name}>", str(value) if is_expression else repr(_from_python(value)))
+        self.overrides[name] = Expression(source.text)
+        value = self.evaluator.evaluate(parse_expression(source), Scope(source, scope))
+        return Argument(value, Span(source, 0, len(source.text)))
 
 
 def _wants_text(definition: Definition, name: str) -> bool:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from ..diagnostics import ArchError, Source, Span, error, suggest
 from ..ir.frozen import Frozen
+from ..ir.recipe import PARTS
 from ..ops import Op
 from ..syntax import Node
 
@@ -97,9 +98,13 @@ def show(value: Any, limit: int = 60) -> str:
         case Definition() | Builtin():
             text = value.name
         case Frozen():
-            text = f"{type(value).__name__.lower()}(...)"
+            text = f"{show(type(value))}(...)"
         case type():
-            text = value.name if issubclass(value, Op) else value.__name__.lower()
+            text = (
+                value.name
+                if issubclass(value, Op)
+                else next((n for n, part in PARTS.items() if part is value), "recipe")
+            )
         case tuple():
             text = f"[{', '.join(show(item, limit // 2) for item in value[: limit // 2])}]"
         case dict():

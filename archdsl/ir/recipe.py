@@ -1,6 +1,6 @@
 """How a network is trained. The fields of each part are the arguments of its function in a `train` block."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Literal, Self, get_args
 
 from pydantic import Field, StrictBool, StrictFloat, StrictInt, model_validator
 
@@ -10,6 +10,8 @@ Count = Annotated[StrictInt, Field(gt=0, lt=2**31)]
 Positive = Annotated[StrictFloat, Field(gt=0)]
 NonNegative = Annotated[StrictFloat, Field(ge=0)]
 Fraction = Annotated[StrictFloat, Field(ge=0, le=1)]
+Share = Annotated[StrictFloat, Field(gt=0, le=1)]
+Interpolation = Literal["nearest", "bilinear", "bicubic"]
 Decay = Annotated[StrictFloat, Field(ge=0, lt=1)]
 # A whole number counts epochs or pixels. A fraction is of the run, or of the image side.
 Extent = Annotated[StrictInt, Field(ge=0, lt=2**31)] | Fraction
@@ -54,9 +56,9 @@ class Cosine(Frozen):
     warmup: Extent = 0
 
 
-class Triangle(Frozen):
-    kind: Literal["triangle"] = "triangle"
-    warmup: Extent = 0.2
+class OneCycle(Frozen):
+    kind: Literal["one_cycle"] = "one_cycle"
+    warmup: Extent = 0.25
 
 
 class Flip(Frozen):
@@ -73,22 +75,59 @@ class Cutout(Frozen):
     size: Extent
 
 
+class Mixup(Frozen):
+    kind: Literal["mixup"] = "mixup"
+    alpha: Positive = 0.2
+
+
+class RandomResizedCrop(Frozen):
+    kind: Literal["random_resized_crop"] = "random_resized_crop"
+    scale: tuple[Share, Share] = (0.08, 1.0)
+    ratio: tuple[Positive, Positive] = (3 / 4, 4 / 3)
+
+
+class CenterCrop(Frozen):
+    kind: Literal["center_crop"] = "center_crop"
+    fraction: Share = 1.0
+    interpolation: Interpolation = "bilinear"
+
+
+class Stretch(Frozen):
+    kind: Literal["stretch"] = "stretch"
+    interpolation: Interpolation = "bilinear"
+
+
+class Statistics(Frozen):
+    kind: Literal["statistics"] = "statistics"
+    mean: tuple[StrictFloat, ...]
+    std: tuple[Positive, ...]
+
+
 Optimizer = Sgd | AdamW
-Schedule = Constant | Steps | Cosine | Triangle
-Augmentation = Flip | Translate | Cutout
+Schedule = Constant | Steps | Cosine | OneCycle
+Augmentation = Flip | Translate | Cutout | Mixup | RandomResizedCrop
+Fit = CenterCrop | Stretch
 
 PARTS: dict[str, type[Frozen]] = {
-    part.model_fields["kind"].default: part
-    for part in (Sgd, AdamW, Constant, Steps, Cosine, Triangle, Flip, Translate, Cutout)
+    part.model_fields["kind"].default: part for part in get_args(Optimizer | Schedule | Augmentation | Fit | Statistics)
 }
+_BY_KIND = Field(discriminator="kind")
 
 
 class Recipe(Frozen):
-    optimizer: Annotated[Optimizer, Field(discriminator="kind")] = Field(default_factory=AdamW)
-    schedule: Annotated[Schedule, Field(discriminator="kind")] = Field(default_factory=lambda: Cosine(warmup=0.05))
+    optimizer: Annotated[Optimizer, _BY_KIND] = Field(default_factory=AdamW)
+    schedule: Annotated[Schedule, _BY_KIND] = Field(default_factory=lambda: Cosine(warmup=0.05))
     epochs: Count = 10
     batch: Count = 64
-    normalize: Literal["standard", "mean", "none"] = "standard"
-    augment: tuple[Annotated[Augmentation, Field(discriminator="kind")], ...] = ()
+    accumulate: Count = 1
+    clip: Positive | None = None
     label_smoothing: Fraction = 0.0
+    average: Decay | None = None
+    freeze: tuple[str, ...] = ()
+    lr_scale: dict[str, NonNegative] = Field(default_factory=dict)
     splits: Annotated[tuple[str, ...], Field(min_length=1)] = ("train",)
+    validation: Decay = 0.0
+    preprocess: Annotated[Fit, _BY_KIND] = Field(default_factory=CenterCrop)
+    normalize: Literal["standard", "mean", "none"] | Statistics = "standard"
+    augment: tuple[Annotated[Augmentation, _BY_KIND], ...] = ()
+    test_flip: StrictBool = False

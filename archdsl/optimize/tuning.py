@@ -49,7 +49,16 @@ def _stored(device: torch.device) -> dict[str, str]:
 choices = cache(_stored)
 
 
-def choose(key: str, device: torch.device, trials: Callable[[], Trials]) -> str:
+def snapshot(device: torch.device) -> dict[str, dict[str, str]]:
+    """The choices so far. They change the rounding, so a run that resumes exactly must `restore` them."""
+    return {_file(device).stem: choices(device)}
+
+
+def restore(saved: dict[str, dict[str, str]], device: torch.device) -> None:
+    choices(device).update(saved.get(_file(device).stem, {}))
+
+
+def choose(key: str, device: torch.device, trials: Callable[[], Trials], margin: float = MARGIN) -> str:
     """The name of the fastest of `trials`, which are made and timed only if `key` is new on this hardware."""
     key = f"{key}, {torch.get_num_threads()} threads"
     known = choices(device)
@@ -59,7 +68,7 @@ def choose(key: str, device: torch.device, trials: Callable[[], Trials]) -> str:
             torch.random.fork_rng([device] if device.type == "cuda" else []),
             torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved),
         ):
-            known[key] = fastest(trials(), device)
+            known[key] = fastest(trials(), device, margin)
         with suppress(OSError):
             write_text(_file(device), json.dumps({**_stored(device), **known}, indent=0))
     return known[key]
@@ -74,7 +83,7 @@ def seconds(work: Callable[[], object], device: torch.device) -> float:
     return time.perf_counter() - start
 
 
-def fastest(trials: Trials, device: torch.device) -> str:
+def fastest(trials: Trials, device: torch.device, margin: float) -> str:
     if len(trials) == 1:
         return next(iter(trials))
     for work in trials.values():
@@ -88,7 +97,7 @@ def fastest(trials: Trials, device: torch.device) -> str:
         if rounds > 1 or min(best.values()) > LEAST_SECONDS:
             best = {name: time for name, time in best.items() if time < HOPELESS * min(best.values())}
     first = next(iter(trials))
-    return min(best, key=lambda name: best[name] / (MARGIN if name == first else 1))
+    return min(best, key=lambda name: best[name] / (margin if name == first else 1))
 
 
 def power_of_two(count: int) -> int:

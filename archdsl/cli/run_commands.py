@@ -1,0 +1,155 @@
+"""The commands that train a network or use a trained one."""
+
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import click
+from click.core import ParameterSource
+
+from .options import Choices, echo_json, file_type, json_option, spec_options
+
+data_dir_option = click.option(
+    "--data-dir", metavar="DIR", help="Where named data sets lie. [default: $ARCHDSL_DATA, then the user's cache]"
+)
+device_option = click.option("--device", metavar="D", help="cpu, cuda, cuda:N or mps. [default: the best there is]")
+best_option = click.option("--best", is_flag=True, help="Use the weights that did best on validation, not the last.")
+# All else is settled when a run starts.
+RESUME_OPTIONS = ("resume", "data", "data_dir", "device")
+
+
+def _leads() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
+@click.command(epilog="Example: archdsl train expnet --data cifar10 --epochs 30")
+@click.argument("spec", required=False)
+@click.option(
+    "--data", metavar="NAME_OR_PATH", help="shapes, cifar10, cifar100, svhn, mnist, fashion-mnist or a folder."
+)
+@data_dir_option
+@click.option("--out", metavar="RUN", help="The run folder to make. [default: runs/SPEC-NUMBER]")
+@click.option("--epochs", type=click.IntRange(1), help="Replaces the recipe's, and rescales its schedule.")
+@click.option("--batch", type=click.IntRange(1), help="Replaces the recipe's. It is shared among all processes.")
+@click.option("--lr", type=click.FloatRange(0, min_open=True), help="Replaces the recipe's learning rate.")
+@click.option("--seed", type=click.IntRange(0, 2**63 - 1), default=0, show_default=True, metavar="N")
+@device_option
+@click.option("--precision", default="auto", show_default=True, metavar="P", help="auto, float32, bf16 or fp16.")
+@click.option("--optimize/--no-optimize", default=True, help="Train on the fast path, or the plain module.")
+@click.option("--pretrained", metavar="SOURCE", help="Start from a file, a run, torchvision:NAME or timm:NAME.")
+@click.option("--reset", multiple=True, metavar="NAME", help="A layer to leave out of --pretrained. Repeatable.")
+@click.option("--tensorboard", is_flag=True, help="Also log to RUN/tensorboard.")
+@click.option("--resume", metavar="RUN", help="Carry on exactly where this run stopped.")
+@spec_options
+def train(spec: str | None, data: str | None, resume: str | None, choices: Choices, **options: Any) -> None:
+    """Train a classifier with the spec's recipe, and write a run folder."""
+    context = click.get_current_context()
+    if resume:
+        for parameter in context.command.params:
+            name = str(parameter.name)
+            if name not in RESUME_OPTIONS and context.get_parameter_source(name) is ParameterSource.COMMANDLINE:
+                raise click.UsageError(f"--resume keeps the run's own settings, so it takes no {parameter.opts[0]}")
+    elif not (spec and data):
+        raise click.UsageError("give a SPEC and --data (try --data shapes), or --resume RUN")
+    from .. import api
+    from ..training.hardware import tune_process
+    from ..training.loop import Stopped
+
+    tune_process()
+    try:
+        if resume:
+            run = api.resume(resume, data, data_dir=options["data_dir"], device=options["device"])
+        else:
+            run = api.train(str(spec), data, set=choices.expressions(), network=choices.network, **options)
+    except Stopped as stop:
+        if _leads():
+            click.echo(stop, err=True)
+        raise SystemExit(128 + stop.number) from None
+    last = run.metrics()[-1] if _leads() else {}
+    for split in ("val", "test"):
+        if f"{split}_accuracy" in last:
+            click.echo(f"{run.folder}: {split} accuracy {last[f'{split}_accuracy']:.2%} after epoch {last['epoch']}")
+
+
+@click.command("eval", epilog="Example: archdsl eval runs/expnet-1")
+@click.argument("run_folder", metavar="RUN")
+@click.option("--data", metavar="NAME_OR_PATH", help="Other images than the run's own.")
+@data_dir_option
+@click.option("--split", metavar="NAME", help="train, val or test. [default: test, if there is one]")
+@click.option("--confusion", type=file_type, help="Where to draw the confusion matrix. [default: RUN/confusion.png]")
+@best_option
+@device_option
+@json_option
+def eval_(run_folder: str, confusion: Path | None, as_json: bool, **options: Any) -> None:
+    """Score a trained run: top-1, top-5 and each class."""
+    if confusion and confusion.suffix.lower() not in (".png", ".svg", ".pdf"):
+        raise click.BadParameter("the file must end in .png, .svg or .pdf", param_hint="--confusion")
+    from ..emit.table import aligned
+    from ..training.hardware import tune_process
+    from ..training.inference import evaluate
+    from ..training.plots import draw_confusion
+    from ..training.run import Run
+
+    tune_process()
+    run = Run.open(run_folder)
+    split, scores = evaluate(run, **options)
+    if not _leads():
+        return
+    per_class = scores.per_class(run.record.classes)
+    if as_json:
+        echo_json(
+            {"split": split, **{k: v for k, v in scores._asdict().items() if k != "pairs"}, "per_class": per_class}
+        )
+    else:
+        rows = [
+            [name, f"{own['samples']:,}", f"{own['accuracy']:.2%}"] for name, own in per_class.items() if own["samples"]
+        ]
+        click.echo(aligned([["Class", "Images", "Accuracy"], *rows], numeric=(1, 2)))
+        totals = f"top-1 {scores.accuracy:.2%}, top-5 {scores.top5_accuracy:.2%}, loss {scores.loss:.4f}"
+        click.echo(f"\n{scores.samples:,} images of the {split} split: {totals}")
+    with suppress(*() if confusion else (OSError,)):  # a run may be read-only
+        path = confusion or run.folder / "confusion.png"
+        draw_confusion(scores.pairs, run.record.classes, path)
+        click.echo(f"wrote {path}", err=True)
+
+
+@click.command(epilog="Example: archdsl predict runs/resnet18-1 photo.jpg more_photos/")
+@click.argument("run_folder", metavar="RUN")
+@click.argument("images", metavar="IMAGE...", nargs=-1, required=True)
+@click.option("--top", type=click.IntRange(1), default=3, show_default=True, help="How many classes to show.")
+@best_option
+@device_option
+@json_option
+def predict(run_folder: str, as_json: bool, **options: Any) -> None:
+    """Classify image files, and the images in folders."""
+    from ..training import inference
+    from ..training.run import Run
+
+    results = inference.predict(Run.open(run_folder), **options)
+    if as_json:
+        echo_json(results)
+        return
+    for result in results:
+        guesses = ", ".join(f"{guess['class']} {guess['probability']:.1%}" for guess in result["predictions"])
+        click.echo(f"{click.format_filename(result['image'])}: {guesses}")
+
+
+@click.command(epilog="Example: archdsl export runs/expnet-1 -o expnet.onnx")
+@click.argument("spec", metavar="SPEC_OR_RUN")
+@click.option("-o", "--output", type=file_type, required=True, help="A .onnx or .pt2 file.")
+@spec_options
+def export(spec: str, output: Path, choices: Choices) -> None:
+    """Write a network for any batch size, checked against the module."""
+    from ..api import is_run, program_and_model
+    from ..export import export
+
+    program, model = program_and_model(spec, choices.expressions(), choices.network)
+    gap = export(model, program.network.input_shape.dims, output)
+    note = (
+        f"it takes images normalised as {Path(spec, 'run.json')} says" if is_run(spec) else "its weights are untrained"
+    )
+    click.echo(f"wrote {output} (relative error {gap:.0e}); {note}", err=True)
+
+
+COMMANDS = (train, eval_, predict, export)

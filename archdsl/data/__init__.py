@@ -1,0 +1,1 @@
+"""Data sets: finding them, decoding their images, holding them and augmenting batches."""

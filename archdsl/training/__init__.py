@@ -1,0 +1,1 @@
+"""Training a network, and using the run that it leaves."""

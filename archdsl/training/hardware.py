@@ -1,0 +1,136 @@
+"""The device, the precision, and the other processes of a `torchrun`."""
+
+import copy
+import ctypes
+import os
+import platform
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from ..diagnostics import error, suggest
+from ..optimize import tuning
+
+PRECISIONS = {"float32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+SPELLINGS = {"fp32": "float32", "bfloat16": "bf16", "float16": "fp16"}
+# On a CPU, bf16 must gain this much to be worth its rounding.
+BF16_MARGIN = 1.15
+
+
+def choose_device(name: str | None) -> torch.device:
+    if name in (None, "auto"):
+        name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
+    try:
+        device = torch.device(str(name))
+        if device.type not in ("cpu", "cuda", "mps"):
+            raise RuntimeError
+    except RuntimeError:
+        raise error("device", f"there is no device {name!r}", hint="use cpu, cuda, cuda:N or mps") from None
+    if device.type == "cuda":
+        index = int(os.environ.get("LOCAL_RANK", 0)) if device.index is None else device.index
+        if index >= torch.cuda.device_count():
+            raise error("device", f"there is no cuda:{index}: PyTorch sees {torch.cuda.device_count()} GPUs")
+        device = torch.device("cuda", index)
+        torch.cuda.set_device(device)
+    elif device.type == "mps" and not torch.backends.mps.is_available():
+        raise error("device", "mps is not available on this machine")
+    return device
+
+
+def precision_named(name: str) -> str:
+    name = SPELLINGS.get(name, name)
+    if name != "auto" and name not in PRECISIONS:
+        raise error("precision", f"there is no precision {name!r}", hint=suggest(name, ["auto", *PRECISIONS]))
+    return name
+
+
+def best_precision(model: nn.Module, x: Tensor, identity: str) -> str:
+    """Mixed precision where the hardware gains from it. On a CPU that depends on the network, so it is timed."""
+    if x.is_cuda:
+        if torch.cuda.is_bf16_supported(including_emulation=False):
+            return "bf16"
+        return "fp16" if torch.cuda.get_device_capability(x.device) >= (7, 0) else "float32"
+    if not (x.is_cpu and torch.cpu._is_avx512_bf16_supported()):
+        return "float32"
+
+    def trials() -> tuning.Trials:
+        twin = copy.deepcopy(model)
+
+        def forward(precision: str) -> Tensor:
+            with autocast(x.device, precision):
+                return twin(x)
+
+        return {
+            name: tuning.with_backward(partial(forward, name), list(twin.parameters())) for name in ("float32", "bf16")
+        }
+
+    return tuning.choose(f"precision of {identity} on {tuple(x.shape)}", x.device, trials, BF16_MARGIN)
+
+
+def autocast(device: torch.device, precision: str) -> AbstractContextManager[Any]:
+    mixed = precision != "float32"
+    # A CUDA graph can't hold autocast's cache of cast weights.
+    return torch.autocast(device.type, PRECISIONS[precision] if mixed else None, mixed, cache_enabled=False)
+
+
+def tune_process() -> None:
+    """Process-wide settings that speed up any PyTorch training."""
+    torch.backends.cudnn.benchmark = True
+    if platform.libc_ver()[0] == "glibc":
+        # By default glibc hands each large tensor back to the system, and the next one faults every page in again.
+        trim_threshold, mmap_threshold = -1, -3
+        ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
+        ctypes.CDLL(None).mallopt(mmap_threshold, 2**30)
+
+
+@contextmanager
+def advising_on_memory(batch: int) -> Iterator[None]:
+    try:
+        yield
+    except (RuntimeError, MemoryError) as problem:
+        if not (isinstance(problem, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(problem)):
+            raise
+        hint = f"try --batch {batch // 2}, or keep the batch and split it with --set train.accumulate=2"
+        raise error("memory", f"out of memory with a batch of {batch}", hint=hint if batch > 1 else None) from None
+
+
+class Team:
+    """This process among those that `torchrun` started, or alone."""
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self._owns_group = int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized()
+        if self._owns_group:
+            dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+        is_joined = dist.is_available() and dist.is_initialized()
+        self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if is_joined else (0, 1)
+        self.leads = self.rank == 0
+
+    def __enter__(self) -> "Team":
+        return self
+
+    def __exit__(self, *details: object) -> None:
+        if self._owns_group:
+            dist.destroy_process_group()
+
+    def total(self, tensor: Tensor) -> Tensor:
+        if self.size > 1:
+            tensor = tensor.clone()
+            dist.all_reduce(tensor)
+        return tensor
+
+    def from_leader(self, value: Any) -> Any:
+        box = [value]
+        if self.size > 1:
+            dist.broadcast_object_list(box)
+        return box[0]
+
+    def share_buffers(self, model: nn.Module) -> None:
+        """Each process has its own running statistics. The leader's are the ones that count."""
+        for buffer in model.buffers() if self.size > 1 else ():
+            dist.broadcast(buffer, 0)

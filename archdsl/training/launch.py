@@ -1,0 +1,303 @@
+"""From what the user asked for to a trainer that is ready: a new run, or one to resume."""
+
+import hashlib
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from math import ceil
+from pathlib import Path
+from typing import Any
+
+import torch
+from filelock import FileLock, Timeout
+from torch import Tensor, nn
+
+from ..analysis.lints import unused_layers
+from ..data.augment import Pipeline
+from ..data.catalog import NAMES, name_of, open_data
+from ..data.images import Header, Preprocessing
+from ..data.samples import TRAIN, DataSet
+from ..data.splits import for_training, with_held_out
+from ..data.store import Store, survey
+from ..diagnostics import ArchError, error
+from ..elaborate import Program, Sources, elaborate
+from ..extras import require
+from ..ir import layers_of
+from ..ir.recipe import CenterCrop, RandomResizedCrop, Recipe, Statistics
+from ..optimize import disagreement, fast_path_of, optimized
+from ..runtime import build
+from . import pretrained
+from .hardware import Team, advising_on_memory, best_precision, choose_device, precision_named
+from .loop import Trainer
+from .optimizer import enter_training, freeze, require_labels
+from .progress import Display
+from .run import Record, Run, require_free, stored_specs
+
+# Images of one size keep it, up to this side or the spec's own. Larger ones are photographs, to be scaled down.
+LARGEST_KEPT_SIDE = 128
+
+
+@dataclass
+class Request:
+    spec: str | os.PathLike[str]
+    data: Any
+    overrides: Mapping[str, Any] = field(default_factory=dict)
+    network: str | None = None
+    data_dir: str | os.PathLike[str] | None = None
+    out: str | os.PathLike[str] | None = None
+    seed: int = 0
+    device: str | None = None
+    precision: str = "auto"
+    optimize: bool = True
+    pretrained: str | None = None
+    reset: Sequence[str] = ()
+    tensorboard: bool = False
+    quiet: bool = False
+
+
+def start(request: Request) -> Run:
+    out, precision = None if request.out is None else Path(request.out), precision_named(request.precision)
+    if type(request.seed) is not int or request.seed < 0:
+        raise error("argument", f"the seed must be a whole number of 0 or more, but got {request.seed!r}")
+    if request.reset and not request.pretrained:
+        raise error("argument", "--reset picks layers to leave out of --pretrained, which is not given")
+    if request.tensorboard:
+        require("tensorboard", "tensorboard", "TensorBoard")
+    if out:
+        require_free(out)
+    with Team(choose_device(request.device)) as team:
+        display = Display(team.leads and not request.quiet)
+        program, data, start_from = _settle(request)
+        recipe = program.recipe
+        with advising_on_memory(recipe.batch), _seeded(request.seed, team.device):
+            model = build(program.network)
+            if start_from:
+                skipped = pretrained.load_into(model, start_from.weights, request.reset)
+                display.say(f"loaded {request.pretrained}" + f"; starting afresh: {', '.join(skipped)}" * bool(skipped))
+            inherited = start_from.preprocessing if start_from else None
+            preprocessing, stores = _preprocess(program, data, inherited, team.device)
+            model = _prepare(model, program, request.optimize, team)
+            sample = _sample(stores[TRAIN], preprocessing, recipe, team)
+            _verify(model, sample, display)
+            if precision == "auto":
+                identity = hashlib.sha256(f"{model} {request.optimize} {recipe.freeze}".encode()).hexdigest()[:12]
+                precision = team.from_leader(best_precision(model, sample, identity))
+            specs, fields = stored_specs(program)
+            record = Record(
+                **fields,
+                recipe=recipe,
+                classes=tuple(data.classes),
+                preprocessing=preprocessing,
+                data=request.data
+                if isinstance(request.data, str) and request.data in NAMES
+                else data.root and str(data.root),
+                data_dir=request.data_dir and os.path.abspath(request.data_dir),
+                data_fingerprint=data.fingerprint(),
+                seed=request.seed,
+                precision=precision,
+                optimize=request.optimize,
+                pretrained=request.pretrained,
+                tensorboard=request.tensorboard,
+            )
+            run = Run(team.from_leader(team.leads and Run.create(out, record, specs, data.held_out).folder), record)
+            return _train(run, program, model, data, stores, team, display)
+
+
+def resume(
+    folder: str | os.PathLike[str],
+    data: Any = None,
+    data_dir: Any = None,
+    device: str | None = None,
+    quiet: bool = False,
+) -> Run:
+    """`data` and `data_dir` say where the run's own data set is now, if it has moved."""
+    run = Run.open(folder)
+    record, program = run.record, run.program()
+    found = with_held_out(data_of(run, data, data_dir), record.recipe.splits, run.held_out())
+    if found.fingerprint() != record.data_fingerprint or tuple(found.classes) != record.classes:
+        hint = f"to go on with other images, start a new run with --pretrained {run.folder}"
+        raise error("data", f"the training images of {found.name} are not those that this run started with", hint=hint)
+    with (
+        Team(choose_device(device)) as team,
+        advising_on_memory(record.recipe.batch),
+        _seeded(record.seed, team.device),
+    ):
+        model = build(program.network)
+        stores = _stores(found, record.preprocessing, record.recipe, team.device)
+        model = _prepare(model, program, record.optimize, team)
+        return _train(run, program, model, found, stores, team, Display(team.leads and not quiet), is_resumed=True)
+
+
+def data_of(run: Run, data: Any, data_dir: Any) -> DataSet:
+    """The data set that the user names, or else the run's own."""
+    record = run.record
+    if data is None and record.data is None:
+        raise error("data", f"{run.folder} was trained on torch Datasets, so the data must be given again")
+    return open_data(record.data if data is None else data, data_dir or record.data_dir, record.recipe.splits)
+
+
+@contextmanager
+def _seeded(seed: int, device: torch.device) -> Iterator[None]:
+    """Seed PyTorch, and give the caller its own random state back afterwards."""
+    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        torch.default_generator.manual_seed(seed)
+        yield
+
+
+def _settle(request: Request) -> tuple[Program, DataSet, pretrained.Pretrained | None]:
+    """Fit the network to the data. A mistake in the spec is reported before any data is read."""
+    sources, name = Sources(request.spec), name_of(request.data)
+    alone = elaborate(
+        sources, request.overrides, request.network, data=name, assumed={"input": (3, 224, 224), "classes": 2}
+    )
+    if alone.network.input_shape.rank != 3 or alone.network.output_shape.rank != 1:
+        shapes = f"{alone.network.input_shape} to {alone.network.output_shape}"
+        raise error("task", f"train does image classification, but {alone.network.name} maps {shapes}", hint=_OWN_LOOP)
+    start_from = pretrained.fetch(request.pretrained) if request.pretrained else None
+    recipe = alone.recipe
+    data = for_training(
+        open_data(request.data, request.data_dir, recipe.splits), recipe.splits, recipe.validation, request.seed
+    )
+    if len(data.classes) < 2:
+        raise error("data", f"{data.name} has only the class {data.classes[0]!r}, and training needs two or more")
+    shape = _implied_input(survey(data), alone.network.input_shape.dims)
+    shape = start_from.preprocessing.input if start_from and start_from.preprocessing else shape
+    try:
+        program = elaborate(
+            sources, request.overrides, request.network, {"input": shape, "classes": len(data.classes)}, name
+        )
+    except ArchError as problem:
+        note = f"{data.name} sets the input to {'x'.join(map(str, shape))}; with --input its images are resized"
+        raise ArchError(*(found._replace(notes=(*found.notes, note)) for found in problem.diagnostics)) from None
+    if program.network.output_shape.dims[0] < len(data.classes):
+        message = (
+            f"{data.name} has {len(data.classes)} classes, but the network has {program.network.output_shape} outputs"
+        )
+        raise error("task", message, hint="give the network a parameter `classes`, and end it with linear(classes)")
+    return program, data, start_from
+
+
+_OWN_LOOP = "end a classifier with linear(classes); for other tasks, use archdsl.load() in a loop of your own"
+
+
+def _implied_input(found: set[Header], own: tuple[int, ...]) -> tuple[int, ...]:
+    channels, sizes = max(header.channels for header in found), {header[1:] for header in found}
+    size = next(iter(sizes))
+    return (
+        (channels, *size) if len(sizes) == 1 and max(size) <= max(LARGEST_KEPT_SIDE, *own[1:]) else (channels, *own[1:])
+    )
+
+
+def _preprocess(
+    program: Program, data: DataSet, inherited: Preprocessing | None, device: torch.device
+) -> tuple[Preprocessing, dict[str, Store]]:
+    """Pretrained weights bring their own preprocessing, which only the user's own settings override."""
+    recipe, (channels, height, width) = program.recipe, program.network.input_shape.dims
+
+    def inherits(setting: str) -> bool:
+        return not any(name.split(".")[:2] == ["train", setting] for name in program.overrides)
+
+    fit = inherited.fit if inherited and inherits("preprocess") else recipe.preprocess
+    unscaled = Preprocessing(input=(channels, height, width), fit=fit)
+    stores = _stores(data, unscaled, recipe, device)
+    mean: Sequence[float]
+    std: Sequence[float]
+    if inherited and inherits("normalize"):
+        mean, std = inherited.mean, inherited.std
+    elif isinstance(recipe.normalize, Statistics):
+        mean, std = recipe.normalize.mean, recipe.normalize.std
+    elif recipe.normalize == "none":
+        return unscaled, stores
+    else:
+        mean, std = stores[TRAIN].statistics()
+        std = std if recipe.normalize == "standard" else (1.0,)
+    if not {len(mean), len(std)} <= {1, channels}:
+        raise error("recipe", f"normalize has {len(mean)} means and {len(std)} deviations for {channels} channels")
+    return unscaled.model_copy(update={"mean": tuple(mean), "std": tuple(std)}), stores
+
+
+def _stores(data: DataSet, preprocessing: Preprocessing, recipe: Recipe, device: torch.device) -> dict[str, Store]:
+    shape, fit = preprocessing.input, preprocessing.fit
+    stores = {name: Store(samples, shape, fit, device) for name, samples in data.splits.items() if name != TRAIN}
+    if isinstance(fit, CenterCrop) and any(isinstance(step, RandomResizedCrop) for step in recipe.augment):
+        # Keep the border that a test crop drops, for the random crops to choose from.
+        shape = shape[0], ceil(shape[1] / fit.fraction), ceil(shape[2] / fit.fraction)
+        fit = fit.model_copy(update={"fraction": 1.0})
+    return {TRAIN: Store(data.splits[TRAIN], shape, fit, device), **stores}
+
+
+def _prepare(model: nn.Module, program: Program, optimize: bool, team: Team) -> nn.Module:
+    recipe, network = program.recipe, program.network
+    require_labels(recipe.freeze, model, "freeze")
+    require_labels(recipe.lr_scale, model, "lr_scale")
+    if recipe.batch < team.size:
+        raise error("recipe", f"a batch of {recipe.batch} can't be shared among {team.size} processes")
+    # Weights that no output depends on get no gradient, which DistributedDataParallel would wait for.
+    unused = {layer.output: layer.name for layer in unused_layers(network)}
+    idle = {*unused.values()} - {layer.name for layer in layers_of(network.body) if layer.output not in unused}
+    freeze(model, [*recipe.freeze, *idle])
+    if not any(parameter.requires_grad for parameter in model.parameters()):
+        raise error("recipe", "there is nothing to train: the network has no weights, or all are frozen")
+    model = model.to(team.device)
+    enter_training(model, recipe.freeze)
+    return optimized(model, network) if optimize else model
+
+
+def _sample(store: Store, preprocessing: Preprocessing, recipe: Recipe, team: Team) -> Tensor:
+    """A batch of the size that the model will see."""
+    count = min(len(store), ceil(recipe.batch / team.size / recipe.accumulate))
+    images, labels = next(store.batches([torch.arange(count) * len(store) // count]))
+    return Pipeline(preprocessing, team.device)(images, labels).x[
+        ..., : preprocessing.input[1], : preprocessing.input[2]
+    ]
+
+
+def _verify(model: nn.Module, sample: Tensor, display: Display) -> None:
+    try:
+        # Noise breaks the ties of flat regions, which rounding would let the two paths break differently.
+        problem = disagreement(model, sample + 0.1 * torch.randn_like(sample))
+    except ValueError as failure:
+        if "more than 1 value per channel" not in str(failure):
+            raise
+        raise error("recipe", "a batch norm in this network needs a batch of 2 or more in each process") from None
+    if problem and (path := fast_path_of(model)):
+        display.say(f"warning: the fast path disagrees with the plain module ({problem}), so the plain one is used")
+        path.enabled = False
+
+
+def _train(
+    run: Run,
+    program: Program,
+    model: nn.Module,
+    data: DataSet,
+    stores: dict[str, Store],
+    team: Team,
+    display: Display,
+    is_resumed: bool = False,
+) -> Run:
+    lock = FileLock(run.folder / ".lock", timeout=0)
+    try:
+        if team.leads:
+            lock.acquire()
+    except Timeout:
+        raise error("run", f"another process is training {run.folder}") from None
+    try:
+        record, path = run.record, fast_path_of(model)
+        for warning in program.warnings:
+            display.say(str(warning))
+        trainer = Trainer(run, model, stores, team, display)
+        if is_resumed:
+            trainer.restore()
+            if trainer.step < trainer.steps:
+                _verify(model, _sample(stores[TRAIN], record.preprocessing, record.recipe, team), display)
+        elif record.pretrained:
+            trainer.save()  # so that resuming never needs the pretrained weights again
+        counts = ", ".join(f"{len(store):,} {name}" for name, store in stores.items())
+        display.say(f"{program.network.name} on {data.name} ({counts}; {len(data.classes)} classes) -> {run.folder}")
+        where = f"{team.device}" + f" x {team.size} processes" * (team.size > 1)
+        display.say(f"{where}, {record.precision}, {'fast' if path and path.enabled else 'plain'} path")
+        trainer.train()
+    finally:
+        lock.release()
+    return run

@@ -1,0 +1,228 @@
+"""The training loop: epochs, checkpoints, and stopping cleanly."""
+
+import json
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from math import isfinite
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ..data.augment import Pipeline
+from ..data.samples import TRAIN, VALIDATION
+from ..data.store import Store
+from ..diagnostics import error
+from ..extras import require
+from ..optimize import tuning
+from .averaging import Average
+from .evaluation import Scorer
+from .hardware import Team
+from .optimizer import Optimizer, enter_training, rate_factor
+from .progress import Display
+from .run import BEST, CHECKPOINT, WEIGHTS, Run, load_tensors, save_tensors
+from .step import Captured, Step
+
+SAVE_SECONDS = 600  # inside a long epoch
+# Saving waits until training has run this many times as long as the last save took, which matters for short epochs.
+SAVE_RATIO = 20
+# A GPU runs ahead of Python, and looking at the loss makes Python wait for it.
+GPU_STEPS_BETWEEN_CHECKS = 50
+
+
+class Stopped(KeyboardInterrupt):
+    """A signal stopped the run, after it was saved."""
+
+    def __init__(self, run: Run, number: int) -> None:
+        super().__init__(f"stopped and saved; carry on with: archdsl train --resume {run.folder}")
+        self.number = number
+
+
+def batch_sizes(samples: int, batch: int, least: int) -> list[int]:
+    """A last batch too small for a batch norm in every process joins the one before it."""
+    sizes = [batch] * (samples // batch) + [samples % batch] * bool(samples % batch)
+    return [*sizes[:-2], sum(sizes[-2:])] if sizes[-1] < min(least, batch) else sizes
+
+
+class Trainer:
+    """A step's randomness depends only on the seed and its number, so the weights and that number are all the state."""
+
+    def __init__(self, run: Run, model: nn.Module, stores: dict[str, Store], team: Team, display: Display) -> None:
+        self.run, self.model, self.stores, self.team, self.display = run, model, stores, team, display
+        self.record, self.recipe = record, recipe = run.record, run.record.recipe
+        self.optimizer = Optimizer(model, recipe, fused=record.optimize)
+        self.pipeline = Pipeline(record.preprocessing, team.device, recipe.augment)
+        self.average = Average(model, recipe.average) if recipe.average else None
+        self.result = self.average.model if self.average else model
+        plain = Pipeline(record.preprocessing, team.device)
+        self.scorer = Scorer(
+            self.result, plain, -(-recipe.batch // team.size // recipe.accumulate), recipe.test_flip, record.precision
+        )
+        self.eager = Step(model, self.optimizer, self.pipeline, recipe, record.precision, team)
+        captures = record.optimize and team.device.type == "cuda" and team.size == 1
+        self.take_step = Captured(self.eager, recipe.batch) if captures else self.eager
+        self.sizes = batch_sizes(len(stores[TRAIN]), recipe.batch, 2 * team.size)
+        self.steps = recipe.epochs * len(self.sizes)
+        self.step, self.seconds = 0, 0.0  # the seconds are those of this epoch
+        self.history: list[dict[str, float]] = []
+        self.signal = 0
+        self.saved_at, self.save_seconds = time.perf_counter(), 0.0
+
+    def train(self) -> None:
+        with self._catching_signals(), self.display.bar:
+            while self.step < self.steps:
+                self._epoch()
+
+    def _epoch(self) -> None:
+        epoch, done = divmod(self.step, len(self.sizes))
+        title, store, team = f"{epoch + 1}/{self.recipe.epochs}", self.stores[TRAIN], self.team
+        random = np.random.default_rng([self.record.seed, epoch])
+        order, draws = torch.from_numpy(random.permutation(len(store))), self.pipeline.draw(len(store), random)
+        own_order, own_draws = (
+            [batch[team.rank :: team.size] for batch in whole.split(self.sizes)[done:]]
+            for whole in (order, draws.to(team.device))
+        )
+        enter_training(self.model, self.recipe.freeze)
+        started = time.perf_counter() - self.seconds
+        for (images, labels), own, size in zip(store.batches(own_order), own_draws, self.sizes[done:], strict=True):
+            factor = rate_factor(self.recipe.schedule, self.step, len(self.sizes), self.steps)
+            self.optimizer.set_rate(factor)
+            self._seed_dropout()
+            self.take_step(images, labels, own, size)
+            self.step += 1
+            if self.average:
+                self.average.update(self.step)
+            self.display.step(title, self.step, self.steps)
+            if self.step % len(self.sizes) and (team.device.type == "cpu" or self.step % GPU_STEPS_BETWEEN_CHECKS == 0):
+                self.seconds = time.perf_counter() - started
+                self._save_if(time.perf_counter() - self.saved_at > SAVE_SECONDS)
+        loss, right = self._totals()[:2]
+        seconds = time.perf_counter() - started
+        metrics = {"epoch": epoch + 1, "step": self.step, "lr": self.recipe.optimizer.lr * factor}
+        metrics |= {"train_loss": loss / len(store), "train_accuracy": right / len(store)}
+        self._finish_epoch({**metrics, "seconds": seconds, "images_per_second": len(store) / seconds}, title)
+
+    def _seed_dropout(self) -> None:
+        seed = int(np.random.SeedSequence([self.record.seed, self.step, self.team.rank, 1]).generate_state(1)[0])
+        # torch.manual_seed would record a stack trace at each call for every kind of device that isn't in use.
+        (
+            torch.default_generator if self.team.device.type == "cpu" else torch.get_device_module(self.team.device)
+        ).manual_seed(seed)
+
+    def _totals(self, due: bool = False) -> list[float]:
+        """The epoch's loss and right answers so far, whether a save is due, and any signal: over all processes."""
+        flags = torch.tensor([due and self.team.leads, bool(self.signal)], device=self.team.device)
+        totals = self.team.total(torch.cat([self.eager.totals, flags])).tolist()
+        if not isfinite(totals[0]):
+            raise self._diverged()
+        return totals
+
+    def _diverged(self) -> Exception:
+        kept = "the last good checkpoint is kept" if (self.run.folder / CHECKPOINT).exists() else "nothing was saved"
+        hint = f"start again with --lr {self.recipe.optimizer.lr / 10:g}, a warm-up, or --set train.clip=1"
+        return error(
+            "diverged", f"the loss or the weights are no longer finite at step {self.step:,}; {kept}", hint=hint
+        )
+
+    def _finish_epoch(self, metrics: dict[str, float], title: str) -> None:
+        self.team.share_buffers(self.result)
+        for split, store in self.stores.items():
+            if split != TRAIN:
+                scores = self.scorer.score(store, self.team)
+                if not isfinite(scores.loss):
+                    raise self._diverged()
+                metrics |= {f"{split}_loss": scores.loss, f"{split}_accuracy": scores.accuracy}
+        key = f"{VALIDATION}_accuracy"
+        is_best = key in metrics and all(metrics[key] > earlier[key] for earlier in self.history)
+        self.history.append(metrics)
+        self.eager.totals.zero_()
+        self.seconds = 0.0
+        self.display.epoch(title, metrics)
+        if self.team.leads:
+            self._report(is_best)
+        self._save_if(self.step == self.steps or time.perf_counter() - self.saved_at > SAVE_RATIO * self.save_seconds)
+
+    def _report(self, is_best: bool) -> None:
+        from .plots import draw_curves
+
+        if is_best:
+            save_tensors(self.run.folder / BEST, self.result.state_dict())
+        self.run.write_metrics(self.history)
+        draw_curves(self.history, self.run.folder / "curves.png")
+        if self.record.tensorboard:
+            board = require("torch.utils.tensorboard", "tensorboard", "TensorBoard")
+            # purge_step hides what a run that was killed had logged after its checkpoint.
+            with board.SummaryWriter(self.run.folder / "tensorboard", purge_step=len(self.history)) as writer:
+                for name, value in self.history[-1].items():
+                    writer.add_scalar(name, value, len(self.history))
+
+    def _save_if(self, due: bool) -> None:
+        loss, right, is_due, is_signalled = self._totals(due)
+        if is_due or is_signalled:
+            self.save((loss, right))
+        if is_signalled and self.step < self.steps:
+            raise Stopped(self.run, self.signal or signal.SIGTERM)
+
+    def _parts(self) -> dict[str, dict[str, Tensor]]:
+        average = self.average.model.state_dict() if self.average else {}
+        return {"model": self.model.state_dict(), "average": average, "optimizer": self.optimizer.state()}
+
+    def save(self, totals: tuple[float, float] = (0.0, 0.0)) -> None:
+        start = time.perf_counter()
+        self.team.share_buffers(self.model)
+        if not torch.stack([tensor.float().sum() for tensor in self.model.state_dict().values()]).isfinite().all():
+            raise self._diverged()
+        if self.team.leads:
+            state = {"step": self.step, "seconds": self.seconds, "totals": totals, "history": self.history}
+            state |= {"scaler": self.eager.scaler.state_dict(), "plans": tuning.snapshot(self.team.device)}
+            tensors = {f"{part}/{key}": value for part, own in self._parts().items() for key, value in own.items()}
+            # The checkpoint comes last: if it is newer than anything else, resuming won't repeat that.
+            save_tensors(self.run.folder / WEIGHTS, self.result.state_dict())
+            save_tensors(self.run.folder / CHECKPOINT, tensors, {"state": json.dumps(state)})
+        self.saved_at = time.perf_counter()
+        self.save_seconds = self.saved_at - start
+
+    def restore(self) -> None:
+        for leftover in self.run.folder.glob(".*.tmp") if self.team.leads else ():  # from a write that was killed
+            leftover.unlink()
+        if not (self.run.folder / CHECKPOINT).exists():
+            if not self.record.pretrained:
+                return  # the seed gives the same first weights again
+            raise error("run", f"{self.run.folder} has no {CHECKPOINT} to resume from", hint="start a new run")
+        tensors, metadata = load_tensors(self.run.folder / CHECKPOINT)
+        state = json.loads(metadata["state"])
+
+        def part(name: str) -> dict[str, Tensor]:
+            return {key.removeprefix(f"{name}/"): value for key, value in tensors.items() if key.startswith(f"{name}/")}
+
+        self.model.load_state_dict(part("model"))
+        self.optimizer.restore(part("optimizer"))
+        if self.average:
+            self.average.model.load_state_dict(part("average"))
+        if state["scaler"]:
+            self.eager.scaler.load_state_dict(state["scaler"])
+        self.step, self.seconds, self.history = state["step"], state["seconds"], state["history"]
+        self.eager.totals += torch.tensor(state["totals"], device=self.team.device) * self.team.leads
+        tuning.restore(state["plans"], self.team.device)
+
+    @contextmanager
+    def _catching_signals(self) -> Iterator[None]:
+        """Put a stop off until the step is over. A second Ctrl-C doesn't wait."""
+
+        def note(number: int, frame: Any) -> None:
+            # Under torchrun, one Ctrl-C arrives twice: from the terminal and from the launcher.
+            if self.signal and number == signal.SIGINT and self.team.size == 1:
+                raise KeyboardInterrupt
+            self.signal = number
+
+        is_main = threading.current_thread() is threading.main_thread()
+        before = {number: signal.signal(number, note) for number in (signal.SIGINT, signal.SIGTERM) if is_main}
+        try:
+            yield
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler)

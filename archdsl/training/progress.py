@@ -1,0 +1,52 @@
+"""What the user sees while a network trains. All of it goes to standard error."""
+
+import time
+from datetime import timedelta
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+
+# Without a terminal there is no bar, so a line stands in for it this often.
+LINE_SECONDS = 60
+STEPS_BEFORE_ESTIMATE = 8
+
+
+def duration(seconds: float) -> str:
+    return str(timedelta(seconds=round(seconds)))
+
+
+class Display:
+    def __init__(self, shown: bool = True) -> None:
+        self.console = Console(stderr=True, quiet=not shown, markup=False, highlight=False, soft_wrap=True, emoji=False)
+        columns = TextColumn("{task.description}"), BarColumn(), TextColumn("{task.fields[status]}")
+        self.bar = Progress(
+            *columns, console=self.console, transient=True, refresh_per_second=2, disable=not self.console.is_terminal
+        )
+        self.task = self.bar.add_task("", status="")
+        self.steps_seen = 0
+        self.start = self.next_line = 0.0
+        self.left = ""
+
+    def say(self, text: str) -> None:
+        self.console.print(text)
+
+    def step(self, epoch: str, done: int, total: int) -> None:
+        now = time.perf_counter()
+        if not self.steps_seen:  # the first step may compile, so the clock starts after it
+            self.start = now
+        else:
+            self.left = f"about {duration((now - self.start) / self.steps_seen * (total - done))} left"
+        self.steps_seen += 1
+        self.bar.update(self.task, description=f"epoch {epoch}", completed=done, total=total, status=self.left)
+        if not self.console.is_terminal and self.steps_seen > STEPS_BEFORE_ESTIMATE and now > self.next_line:
+            self.say(f"epoch {epoch}, step {done:,} of {total:,}: {self.left}")
+            self.next_line = now + LINE_SECONDS
+
+    def epoch(self, epoch: str, metrics: dict[str, float]) -> None:
+        parts = [f"epoch {epoch}", f"loss {metrics['train_loss']:.4f}"]
+        parts += [
+            f"{split} {metrics[key]:.2%}"
+            for split in ("train", "val", "test")
+            if (key := f"{split}_accuracy") in metrics
+        ]
+        self.say("  ".join([*parts, f"{metrics['images_per_second']:,.0f} images/s"]))

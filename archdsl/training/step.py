@@ -1,0 +1,101 @@
+"""One training step, run eagerly or replayed as a CUDA graph."""
+
+from collections.abc import Callable
+from contextlib import nullcontext
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from ..data.augment import Batch, Pipeline
+from ..ir.recipe import Recipe
+from .hardware import Team, autocast
+from .optimizer import Optimizer
+
+EAGER_STEPS = 3
+
+
+class Step:
+    """Augments a batch, and takes one step of the optimiser. Nothing in it waits for the device."""
+
+    def __init__(
+        self, model: nn.Module, optimizer: Optimizer, pipeline: Pipeline, recipe: Recipe, precision: str, team: Team
+    ) -> None:
+        self.optimizer, self.pipeline, self.recipe, self.precision, self.team = (
+            optimizer,
+            pipeline,
+            recipe,
+            precision,
+            team,
+        )
+        self.model = DistributedDataParallel(model) if team.size > 1 else model
+        self.scaler = torch.amp.GradScaler(team.device.type, enabled=precision == "fp16")
+        self.totals = torch.zeros(2, device=team.device)  # the loss and the right answers, summed over samples
+
+    def __call__(self, images: Tensor, labels: Tensor, draws: Tensor, samples: int) -> None:
+        """`samples` is the size of the whole batch, of which this process may have a part."""
+        self.optimizer.torch.zero_grad()
+        # Two samples at least, which a batch norm needs.
+        count = max(1, min(self.recipe.accumulate, len(labels) // 2))
+        for index, part in enumerate(
+            zip(*(tensor.tensor_split(count) for tensor in (images, labels, draws)), strict=True)
+        ):
+            waits = isinstance(self.model, DistributedDataParallel) and index < count - 1
+            with self.model.no_sync() if waits else nullcontext():  # type: ignore[operator]
+                # DistributedDataParallel averages over processes, whose parts may differ in size.
+                self.scaler.scale(self._loss(self.pipeline(*part)) * (self.team.size / samples)).backward()
+        if self.recipe.clip:
+            self.scaler.unscale_(self.optimizer.torch)
+            nn.utils.clip_grad_norm_(self.optimizer.parameters.values(), self.recipe.clip)
+        self.scaler.step(self.optimizer.torch)
+        self.scaler.update()
+
+    def _loss(self, batch: Batch) -> Tensor:
+        with autocast(self.team.device, self.precision):
+            scores = self.model(batch.x).float()
+
+        def against(labels: Tensor) -> Tensor:
+            losses = F.cross_entropy(scores, labels, reduction="none", label_smoothing=self.recipe.label_smoothing)
+            return torch.stack([losses, scores.argmax(1) == labels])
+
+        results = against(batch.labels)
+        if batch.own_share is not None:
+            results = torch.lerp(against(batch.labels.roll(1)), results, batch.own_share)
+        totals = results.sum(1)
+        self.totals += totals.detach()
+        return totals[0]
+
+
+class Captured:
+    """Replays `step` as one CUDA graph for batches of `size`, and runs any other batch eagerly.
+
+    The first few steps run eagerly too, on the graph's stream. They are real steps, and they let libraries
+    choose their kernels and the optimiser make its state.
+    """
+
+    def __init__(self, step: Callable[..., None], size: int) -> None:
+        self.step, self.size = step, size
+        self.stream = torch.cuda.Stream()
+        self.graph: torch.cuda.CUDAGraph | None = None
+        self.inputs: list[Tensor] = []
+        self.warmed = 0
+
+    def __call__(self, *arguments: Tensor | int) -> None:
+        tensors = [argument for argument in arguments if isinstance(argument, Tensor)]
+        if len(tensors[0]) != self.size or self.warmed < EAGER_STEPS:
+            self.warmed += len(tensors[0]) == self.size
+            self.stream.wait_stream(torch.cuda.current_stream())
+            with torch.cuda.stream(self.stream):
+                self.step(*arguments)
+            torch.cuda.current_stream().wait_stream(self.stream)
+            return
+        if self.graph is None:
+            self.inputs = [tensor.clone() for tensor in tensors]
+            self.graph = torch.cuda.CUDAGraph()
+            # Threads that decode images may allocate meanwhile, which the default mode forbids.
+            with torch.cuda.graph(self.graph, stream=self.stream, capture_error_mode="thread_local"):
+                self.step(*self.inputs, *arguments[len(tensors) :])
+        for held, tensor in zip(self.inputs, tensors, strict=True):
+            held.copy_(tensor)
+        self.graph.replay()

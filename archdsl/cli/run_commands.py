@@ -152,4 +152,38 @@ def export(spec: str, output: Path, choices: Choices) -> None:
     click.echo(f"wrote {output} (relative error {gap:.0e}); {note}", err=True)
 
 
-COMMANDS = (train, eval_, predict, export)
+@click.command(epilog="Example: archdsl bench vgg16 --input 3x32x32 --set classes=10")
+@click.argument("spec")
+@click.option("--batch", type=click.IntRange(1), help="[default: the recipe's]")
+@click.option("--precision", default="float32", show_default=True, metavar="P", help="float32 or bf16.")
+@click.option("--compile", "compiles", is_flag=True, help="Also time torch.compile, which can take minutes.")
+@device_option
+@json_option
+@spec_options
+def bench(
+    spec: str, batch: int | None, precision: str, compiles: bool, device: str | None, as_json: bool, choices: Choices
+) -> None:
+    """Time training and inference on the fast path, beside plain PyTorch."""
+    program = choices.program(spec)
+    from ..bench import OURS, benchmark
+    from ..emit.table import aligned, size_in_bytes
+    from ..training.hardware import tune_process
+
+    tune_process()
+    result = benchmark(program.network, batch or program.recipe.batch, precision, device, compiles)
+    if as_json:
+        echo_json(result)
+        return
+    click.echo("{network}, batch {batch}, {precision}, on {hardware} with {threads} threads\n".format(**result))
+    rows = [["", "Training images/s", "Peak memory", "Inference images/s", "Peak memory"]]
+    for name in result["inference"]:
+        rows.append([name])
+        for own in (result[mode].get(name) for mode in ("training", "inference")):
+            rows[-1] += [f"{own['images_per_second']:,.1f}", size_in_bytes(own["peak_bytes"])] if own else ["", ""]
+    click.echo(aligned(rows, numeric=(1, 2, 3, 4)))
+    ratios = ", ".join(f"{ratio:.2f} in {mode}" for mode, ratio in result["speedup"].items())
+    click.echo(f"\nSpeed of {OURS} over the fastest peer: {ratios}")
+    click.echo("Rewrites: " + (", ".join(f"{name} ({count})" for name, count in result["rewrites"].items()) or "none"))
+
+
+COMMANDS = (train, eval_, predict, export, bench)

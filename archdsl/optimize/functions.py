@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.autograd import Function
 
 from ..ops import Window
-from .cpu import pointwise, pooling, tiled
+from .cpu import pointwise, pooling, small, tiled
 from .cpu.pointwise import Stages
 
 
@@ -101,6 +101,20 @@ class MaxPool(Function):
         if dy is None:
             return later, None, None
         return pooling.backward(channels_last(dy), *ctx.saved_tensors, *ctx.sizes, _maybe(later)), None, None
+
+
+class Small(Function):
+    @staticmethod
+    def forward(ctx: Any, kinds: tuple[int, ...], eps: float, x: Tensor, *weights: Tensor | None) -> Tensor:
+        y, tape = small.forward(x, kinds, eps, list(weights))
+        ctx.save_for_backward(x, y, tape, *weights)
+        ctx.settings = kinds, eps
+        return y
+
+    @_first_order
+    def backward(ctx: Any, dy: Tensor) -> Any:
+        x, y, tape, *weights = (None if tensor is None else tensor.contiguous() for tensor in ctx.saved_tensors)
+        return None, None, *small.backward(dy.contiguous(), x, y, tape, *ctx.settings, weights)
 
 
 class DenseRun:

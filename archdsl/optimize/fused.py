@@ -13,15 +13,22 @@ from torch import Tensor, nn
 
 from ..ops import Window
 from . import functions, tuning
-from .cpu import pointwise, pooling, statistics, tiled
+from .cpu import pointwise, pooling, small, statistics, tiled
 from .cpu.pointwise import Stages
 from .functions import DenseRun, Kinds, channels_last, kernels_for
 
-__all__ = ["DenseRun", "convolve", "gather_kinds", "kind_means", "linear", "max_pool", "mix", "normalize"]
+__all__ = ["DenseRun", "convolve", "gather_kinds", "kind_means", "linear", "max_pool", "mix", "norm_act", "small_chain"]
 
 TORCH, TORCH_FLOAT32, ROWS, FUSED, APART = "torch", "torch in float32", "blocks of rows", "fused", "apart"
 # Trials run on at most this many positions. Beyond it the ranking doesn't change.
 TRIAL_POSITIONS = 32_768
+SMALL_STAGES: dict[int, Callable[[Tensor, float], Tensor]] = {
+    small.RELU: lambda x, eps: x.relu(),
+    small.SIGMOID: lambda x, eps: x.sigmoid(),
+    small.SOFTMAX: lambda x, eps: x.softmax(1),
+    small.NORMALIZE_1: lambda x, eps: F.normalize(x, 1, eps=eps),
+    small.NORMALIZE_2: lambda x, eps: F.normalize(x, 2, eps=eps),
+}
 Way = str | tiled.Blocking
 
 
@@ -107,13 +114,15 @@ def convolve(
         y = tiled.forward(_maps(x), weight, *statistics.folded(norm, bias), relu, way)
     else:
         y, x = _multiply(way, x, weight, bias, relu and not norm, passes)
-        y = normalize(y, norm=norm, relu=relu) if norm else y
+        y = norm_act(y, norm=norm, relu=relu) if norm else y
     return (y, x) if passes else y
 
 
 def _linear(way: Way, x: Tensor, weight: Tensor, bias: Tensor | None, relu: bool) -> Tensor:
     if isinstance(way, tiled.Blocking):
-        return _multiply(way, x[:, :, None, None], weight[:, :, None, None], bias, relu, False)[0].flatten(1)
+        return _multiply(way, x.reshape(*x.shape, 1, 1), weight.view(*weight.shape, 1, 1), bias, relu, False)[
+            0
+        ].flatten(1)
     if way == TORCH_FLOAT32:
         with torch.autocast("cpu", enabled=False):
             return _linear(TORCH, x.float(), weight, bias, relu)
@@ -142,6 +151,23 @@ def linear(x: Tensor, layer: nn.Linear, relu: bool = False) -> Tensor:
     rows, inputs = x.shape
     way = _best_linear(min(tuning.power_of_two(rows), 512), inputs, layer.out_features, _mode(x)) if x.is_cpu else TORCH
     return _linear(way, x, *_weights(layer, layer.out_features, inputs, x), relu)
+
+
+def small_chain(x: Tensor, kinds: tuple[int, ...], layers: tuple[nn.Linear, ...], eps: float = 0.0) -> Tensor:
+    """Stages of the `kinds` in `cpu.small`. `layers` are the linear ones."""
+    if not x.is_cpu:
+        linears = iter(layers)
+        for kind in kinds:
+            x = next(linears)(x) if kind == small.LINEAR else SMALL_STAGES[kind](x, eps)
+        return x
+    weights: list[Tensor | None] = []
+    width = x.shape[1]
+    for layer in layers:
+        weights += _weights(layer, layer.out_features, width, x)
+        width = layer.out_features
+    if torch.is_grad_enabled():
+        return functions.Small.apply(kinds, eps, x.float().contiguous(), *weights)
+    return small.forward(x.float().contiguous(), kinds, eps, weights)[0]
 
 
 def max_pool(x: Tensor, window: tuple[int, int, int, int], passes: bool = False) -> Any:
@@ -184,7 +210,7 @@ def _best_projection(images: int, inputs: int, height: int, width: int, outputs:
         x = _sample(images, inputs, height, width, mode[0])
         norm, conv = nn.BatchNorm2d(inputs, device="cpu").eval(), nn.Conv2d(inputs, outputs, 1, device="cpu")
         ways: dict[str, Callable[[], Tensor]] = {
-            way: partial(normalize, x, norm=norm, relu=True, conv=conv, way=way) for way in (FUSED, APART)
+            way: partial(norm_act, x, norm=norm, relu=True, conv=conv, way=way) for way in (FUSED, APART)
         }
         return {name: tuning.with_backward(run, [x, conv.weight]) for name, run in ways.items()}
 
@@ -192,7 +218,7 @@ def _best_projection(images: int, inputs: int, height: int, width: int, outputs:
     return tuning.choose(key, torch.device("cpu"), trials)
 
 
-def normalize(
+def norm_act(
     *new: Tensor,
     norm: nn.BatchNorm2d,
     relu: bool = False,

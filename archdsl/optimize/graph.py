@@ -1,7 +1,7 @@
 """A network as a flat list of nodes, which the rewrites replace piece by piece."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -41,21 +41,17 @@ class Graph:
         """Whether nothing but `readers` needs the tensor."""
         return tensor != self.result and all(reader in readers for reader in self.readers[tensor])
 
-    def follower(self, node: Node | None, kind: str) -> Node | None:
+    def follower(self, node: Node | None, kind: str | None = None) -> Node | None:
         """The only reader of a node's output, if it is of this kind."""
         readers = self.readers[node.output] if node else []
-        if node and len(readers) == 1 and readers[0].kind == kind and node.output != self.result:
+        if node and len(readers) == 1 and kind in (None, readers[0].kind) and node.output != self.result:
             return readers[0]
         return None
 
     def is_image(self, tensor: int) -> bool:
         return self.shapes[tensor].roles == "css"
 
-    def new_tensor(self, shape: Shape) -> int:
-        self.shapes.append(shape)
-        return len(self.shapes) - 1
-
-    def replace(self, old: list[Node | None], new: Node | None = None) -> None:
+    def replace(self, old: Sequence[Node | None], new: Node | None = None) -> None:
         """Remove the nodes in `old`, and put `new` where the first of them stood."""
         nodes = [node for node in old if node]
         position = self._order[nodes[0]]

@@ -4,11 +4,13 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from itertools import count
 
+from .cpu import small
 from .graph import Graph, Node
 
 Matches = Iterator[Node]
 # The winner of a pooling window is stored in a byte.
 LARGEST_POOL = 16
+SMALL_LAYER = 600  # weights
 
 
 def _is_plain_conv(node: Node | None, side: int) -> bool:
@@ -79,7 +81,7 @@ def norm_act(graph: Graph) -> Matches:
             "pool": pool and pool.op.kernel[0],
             "conv": conv and conv.layer,
         }
-        fused = Node("normalize", norm.inputs, _last(norm, relu, conv, pool).output, options=options)
+        fused = Node("norm_act", norm.inputs, _last(norm, relu, conv, pool).output, options=options)
         graph.replace([norm, relu, conv, pool], fused)
         yield fused
 
@@ -97,7 +99,7 @@ def dense_run(graph: Graph) -> Matches:
             graph.rewire(node, pieces[node.output])
     numbers = count()
     latest: dict[int, tuple[Node, tuple[int, ...]]] = {}  # by first piece: the last step of a run, and all its pieces
-    for node in graph.nodes("normalize"):
+    for node in graph.nodes("norm_act"):
         own = pieces.get(node.inputs[0], node.inputs)
         before, known = latest.get(own[0], (None, ()))
         if before and own[: len(known)] == known:
@@ -121,13 +123,40 @@ def convolution(graph: Graph) -> Matches:
     for conv in graph.nodes("conv"):
         if not (_is_plain_conv(conv, 3) or _is_plain_conv(conv, 1)):
             continue
-        relu, norm = graph.follower(conv, "relu"), graph.follower(conv, "normalize")
+        relu, norm = graph.follower(conv, "relu"), graph.follower(conv, "norm_act")
         if norm and (len(norm.inputs) > 1 or norm.options["conv"] or norm.options["pool"] or "run" in norm.options):
             norm = None
         options = {"relu": bool(relu), **(norm.options if norm else {}), "conv": conv.layer}
         fused = Node("convolve", conv.inputs, _last(conv, relu, norm).output, options=options)
         graph.replace([conv, relu, norm], fused)
         yield fused
+
+
+def small_chain(graph: Graph) -> Matches:
+    """Tiny layers in a row, such as those that compute a block's gates, as one call."""
+
+    def kind_of(node: Node) -> int | None:
+        if not (node.layer and node.op.shape.rank == 1 and node.op.parameters <= SMALL_LAYER >= node.op.shape.dims[0]):
+            return None
+        if node.kind == "normalize":
+            return {1: small.NORMALIZE_1, 2: small.NORMALIZE_2}.get(node.op.p)
+        return {"linear": small.LINEAR, "relu": small.RELU, "sigmoid": small.SIGMOID, "softmax": small.SOFTMAX}.get(
+            node.kind
+        )
+
+    for first in graph.nodes():
+        chain: list[Node] = []
+        node = first if first.kind in ("linear", "normalize") else None
+        # A chain has one eps, so only its first stage may be a normalize.
+        while node and kind_of(node) is not None and not (chain and node.kind == "normalize"):
+            chain.append(node)
+            node = graph.follower(node)
+        layers = [node.layer for node in chain if node.kind == "linear"]
+        if len(chain) > 2 and layers:
+            options = {"kinds": tuple(map(kind_of, chain)), "layers": layers, "eps": getattr(first.op, "eps", None)}
+            fused = Node("small_chain", first.inputs, chain[-1].output, options=options)
+            graph.replace(chain, fused)
+            yield fused
 
 
 def linear(graph: Graph) -> Matches:
@@ -155,6 +184,7 @@ REWRITES: dict[str, Callable[[Graph], Matches]] = {
     "fused batch norm": norm_act,
     "dense run": dense_run,
     "fast convolution": convolution,
+    "small chain": small_chain,
     "blocked linear": linear,
     "indexed max pool": max_pool,
 }

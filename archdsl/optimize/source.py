@@ -8,7 +8,7 @@ from .graph import Graph, Node
 
 # These also return their input, for its later readers to use. The gradient of those readers then arrives as an
 # argument of the backward pass, which adds it while it writes its own: autograd would take another pass to add them.
-PASS_INPUT_ON = ("convolve", "normalize", "max_pool")
+PASS_INPUT_ON = ("convolve", "norm_act", "max_pool")
 
 TEMPLATE = """{plain}
 
@@ -53,6 +53,11 @@ class FastSource:
     def _module(self, layer: Layer) -> str:
         return f"m[{self.paths.setdefault(layer.path, len(self.paths))}]"
 
+    def _value(self, value: object) -> str:
+        if isinstance(value, list):
+            return f"({''.join(f'{self._value(item)}, ' for item in value)})"
+        return self._module(value) if isinstance(value, Layer) else repr(value)
+
     def _call(self, node: Node, passes: bool) -> str:
         inputs = [f"t{tensor}" for tensor in node.inputs]
         if node.layer:
@@ -64,5 +69,5 @@ class FastSource:
             if name == "run":
                 inputs.append(f"run=run{value}")
             elif value:
-                inputs.append(f"{name}={self._module(value) if isinstance(value, Layer) else repr(value)}")
+                inputs.append(f"{name}={self._value(value)}")
         return f"fused.{node.kind}({', '.join(inputs)})"

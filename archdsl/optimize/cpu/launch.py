@@ -12,7 +12,7 @@ from array import array
 from collections.abc import Callable
 from functools import cache, cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numba
 import torch
@@ -38,17 +38,26 @@ _OPTIONS = {"error_model": "numpy", "_nrt": False}
 inlined = numba.njit(inline="always", **_OPTIONS)
 
 
+class _OpenMP(NamedTuple):
+    parallel: Any
+    thread_number: int  # this and the next are the addresses of functions
+    team_size: int
+
+
 @cache
-def _parallel() -> Any:
-    entry = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
-    if entry:
-        entry.argtypes, entry.restype = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint], None
-    return entry
+def _openmp() -> _OpenMP:
+    library = ctypes.CDLL(torch._C.__file__)
+    parallel = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint)
+    queries = library.omp_get_thread_num, library.omp_get_num_threads
+    return _OpenMP(
+        parallel(("GOMP_parallel", library)), *(ctypes.cast(query, ctypes.c_void_p).value or 0 for query in queries)
+    )
 
 
+@cache
 def is_available() -> bool:
     """Whether PyTorch's OpenMP runtime can be reached. It can't on Windows."""
-    return _parallel() is not None
+    return hasattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel")
 
 
 @cache
@@ -94,28 +103,24 @@ class Kernel(Routine):
         self.reals = self.kinds.count(float)
         words = len(self.kinds) - 2 - self.reals
         self.pointers = [index for index, kind in enumerate(self.kinds[2:]) if kind not in (int, float)]
-        self.layout = struct.Struct(f"3q{words}q{8 * (MAX_WORDS - words)}x{self.reals}d{8 * (MAX_REALS - self.reals)}x")
+        self.layout = struct.Struct(
+            f"{ARGUMENTS}q{words}q{8 * (MAX_WORDS - words)}x{self.reals}d{8 * (MAX_REALS - self.reals)}x"
+        )
 
     def __call__(self, workers: int, *arguments: Any) -> None:
         values = list(arguments)
         for index in self.pointers:
             tensor = values[index]
             values[index] = 0 if tensor is None else tensor.data_ptr()
-        job = _Job()
-        self.layout.pack_into(job, 0, self.address, workers, 0, *values)
-        if workers == 1:
-            _serial()(job)
-        else:
-            # Always the full team: OpenMP would end and restart threads whenever its size changed.
-            _parallel()(_work.address, job, torch.get_num_threads(), 0)
+        job, (parallel, *queries) = _Job(), _openmp()
+        self.layout.pack_into(job, 0, self.address, workers, *queries, *values)
+        # The full team or none of it: OpenMP would end and restart threads whenever the team's size changed.
+        parallel(_work.address, job, torch.get_num_threads() if workers > 1 else 1, 0)
 
 
-_Job = ctypes.c_int64 * (3 + MAX_WORDS + MAX_REALS)
-
-
-@cache
-def _serial() -> Any:
-    return ctypes.CFUNCTYPE(None, ctypes.c_void_p)(_work.address)
+# The words of a job, before the kernel's arguments.
+KERNEL, WORKERS, THREAD_NUMBER, TEAM_SIZE, ARGUMENTS = range(5)
+_Job = ctypes.c_int64 * (ARGUMENTS + MAX_WORDS + MAX_REALS)
 
 
 def _invoke(builder: Any, address: Any, values: list[Any]) -> None:
@@ -136,12 +141,11 @@ def call(typing: Any, address: Any, arguments: Any) -> Any:
 
 
 @intrinsic
-def _claim_worker(typing: Any, job: Any) -> Any:
+def _ask(typing: Any, address: Any) -> Any:
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        word = ir.IntType(64)
-        return builder.atomic_rmw("add", builder.gep(values[0], [word(2)]), word(1), "monotonic")
+        return builder.call(builder.inttoptr(values[0], ir.FunctionType(ir.IntType(32), []).as_pointer()), [])
 
-    return types.int64(job), generate
+    return types.int32(address), generate
 
 
 @intrinsic
@@ -150,20 +154,18 @@ def _run_worker(typing: Any, job: Any, worker: Any) -> Any:
 
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> None:
         word = ir.IntType(64)
-        slots = [builder.load(builder.gep(values[0], [word(i)])) for i in range(3 + MAX_WORDS + MAX_REALS)]
+        slots = [builder.load(builder.gep(values[0], [word(i)])) for i in range(ARGUMENTS + MAX_WORDS + MAX_REALS)]
         reals = [builder.bitcast(slot, ir.DoubleType()) for slot in slots[-MAX_REALS:]]
-        _invoke(builder, slots[0], [values[1], slots[1], *slots[3:-MAX_REALS], *reals])
+        _invoke(builder, slots[KERNEL], [values[1], slots[WORKERS], *slots[ARGUMENTS:-MAX_REALS], *reals])
 
     return types.void(job, worker), generate
 
 
 @Routine
 def _work(job: Words) -> None:
-    """What each thread runs. A worker's share is fixed, so the result doesn't depend on which thread takes it."""
-    worker = _claim_worker(job)
-    while worker < job[1]:
-        _run_worker(job, worker)
-        worker = _claim_worker(job)
+    """What each thread runs. A worker always falls to the same thread, whose cache has its rows from the last kernel."""
+    for worker in range(_ask(job[THREAD_NUMBER]), job[WORKERS], _ask(job[TEAM_SIZE])):
+        _run_worker(job, numba.int64(worker))
 
 
 @inlined
@@ -184,6 +186,10 @@ class Table:
 
 def workers_for(values: int) -> int:
     return max(1, min(torch.get_num_threads(), values // WORTH_SHARING))
+
+
+def scratch_bytes() -> int:
+    return _local.scratch.nbytes if hasattr(_local, "scratch") else 0
 
 
 def scratch(values: int) -> torch.Tensor:

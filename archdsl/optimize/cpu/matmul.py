@@ -7,7 +7,8 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic
 
-from .launch import Floats, Routine
+from .ahead import Fetcher
+from .launch import Floats, Routine, Words
 from .simd import LANES, WORD, ZERO, at, broadcast, define, first_lanes, multiply_add, read, write
 
 # AVX-512's registers hold 24 vectors of sums. Other CPUs have room for 6.
@@ -21,7 +22,7 @@ def _strip(typing: Any, height: Any, vectors: Any, operands: Any, first: Any, la
     tall, wide = height.literal_value, vectors.literal_value
 
     def body(builder: Any, _: Any, __: Any, operands: Any, first: Any, last: Any, columns: Any) -> None:
-        a, a_row, a_step, b, b_step, c, c_row, depth, adds = cgutils.unpack_tuple(builder, operands)
+        a, a_row, a_step, b, b_step, c, c_row, depth, adds, queue = cgutils.unpack_tuple(builder, operands)
         masks = [None] * (wide - 1) + [first_lanes(builder, builder.sub(columns, WORD((wide - 1) * LANES)))]
         sums = [[cgutils.alloca_once(builder, ZERO.type) for _ in masks] for _ in range(tall)]
         final = builder.sub(last, WORD(1))
@@ -37,7 +38,9 @@ def _strip(typing: Any, height: Any, vectors: Any, operands: Any, first: Any, la
             ]
             for *_, cell in cells:
                 builder.store(ZERO, cell)
+            fetcher = Fetcher(builder, queue)
             with cgutils.for_range(builder, depth) as loop:
+                fetcher.fetch(loop.index)
                 right = builder.gep(b, [builder.mul(loop.index, b_step)])
                 factors = [read(builder, right, WORD(j * LANES), mask) for j, mask in enumerate(masks)]
                 offset = builder.mul(loop.index, a_step)
@@ -45,6 +48,7 @@ def _strip(typing: Any, height: Any, vectors: Any, operands: Any, first: Any, la
                     scalar = broadcast(builder, builder.load(builder.gep(left, [offset])))
                     for factor, cell in zip(factors, row_sums, strict=True):
                         builder.store(multiply_add(builder, scalar, factor, builder.load(cell)), cell)
+            fetcher.advance(depth)
             with builder.if_then(builder.icmp_signed("!=", adds, WORD(0))):
                 for pointer, offset, mask, cell in cells:
                     builder.store(builder.fadd(builder.load(cell), read(builder, pointer, offset, mask)), cell)
@@ -67,6 +71,7 @@ def matmul(
     columns: int,
     depth: int,
     adds: int,
+    queue: Words,
 ) -> None:
     """c[i, j] = sum over k of a[i * a_row + k * a_step] * b[k * b_step + j], plus the old c if `adds`."""
     done = 0
@@ -74,7 +79,7 @@ def matmul(
         width = min(columns - done, WIDEST)
         if IS_WIDE and 4 * LANES < columns - done <= 6 * LANES:
             width = 3 * LANES  # wider strips do more work for each load, so leave no thin one at the end
-        operands = (a, a_row, a_step, at(b, done), b_step, at(c, done), c_row, depth, adds)
+        operands = (a, a_row, a_step, at(b, done), b_step, at(c, done), c_row, depth, adds, queue)
         if not IS_WIDE:
             _strip(6, 1, operands, 0, rows, width)
         elif width > 3 * LANES:

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
+from .ahead import STREAM
 from .launch import Floats, Kernel, Table, Words, share, workers_for
-from .simd import LANES, at, floats_at, fma, given, load, splat, store, total
+from .simd import LANES, at, floats_at, fma, given, load, prefetch, splat, store, total
 
 BLOCK = 64 * LANES
 
@@ -31,7 +32,11 @@ def _dots(
                 even = odd = splat(0.0)
                 for i in range(start, min(size, start + BLOCK), 2 * LANES):
                     a, b = load(maps, i, size - i), load(maps, i + LANES, size - i - LANES)
+                    prefetch(maps, i + STREAM)
+                    prefetch(maps, i + LANES + STREAM)
                     if given(other):
+                        prefetch(other, image * size + i + STREAM)
+                        prefetch(other, image * size + i + LANES + STREAM)
                         a = a * load(other, image * size + i, size - i)
                         b = b * load(other, image * size + i + LANES, size - i - LANES)
                     even, odd = even + a, odd + b
@@ -57,7 +62,9 @@ def _mix(
         for i in range(image * size, end, LANES):
             value = load(addend, i, end - i) if given(addend) else splat(0.0)
             for kind in range(count):
+                prefetch(floats_at(kinds[kind]), i + STREAM)
                 value = fma(splat(weights[image * count + kind]), load(floats_at(kinds[kind]), i, end - i), value)
+            prefetch(y, i + STREAM)
             store(y, i, end - i, value)
 
 
@@ -80,6 +87,7 @@ def _spread(
             weight, constant = splat(weights[image * count + kind]), splat(d_means[image * count + kind] / size)
             target = floats_at(kinds[kind])
             for i in range(image * size, end, LANES):
+                prefetch(target, i + STREAM)
                 store(target, i, end - i, fma(weight, load(dy, i, end - i), constant))
 
 

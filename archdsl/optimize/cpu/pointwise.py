@@ -4,11 +4,13 @@ Each stage is optional. A block of rows goes through all of them at once, and th
 block again instead of storing it.
 """
 
-from typing import NamedTuple
+from functools import cache
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from .ahead import STREAM, clear, new_queue, want
 from .launch import Floats, Kernel, Routine, Table, Words, call, inlined, scratch, share
 from .matmul import matmul
 from .simd import (
@@ -21,6 +23,7 @@ from .simd import (
     fma,
     given,
     load,
+    prefetch,
     splat,
     store,
     transpose,
@@ -30,7 +33,9 @@ from .simd import (
 from .statistics import INVERSE_DEVIATION, MEAN, SCALE, SHIFT, parts_for
 
 # The words of a plan: these, and then the address and the channels of each piece.
-MULTIPLY, ACTIVATE, PIECES, CHANNELS, HEIGHT, WIDTH, POOL, RELU, BLOCK, HEAD = range(10)
+MULTIPLY, ACTIVATE, WANT, PIECES, CHANNELS, HEIGHT, WIDTH, POOL, RELU, BLOCK, HEAD = range(11)
+
+PRODUCT_ROWS = 96
 
 
 class Stages(NamedTuple):
@@ -45,37 +50,131 @@ def _padded(count: int) -> int:
 
 
 @inlined
-def _find_origins(plan: Words, start: int, rows: int, origins: Words) -> None:
-    """The input row at the corner of each output row's pooling window."""
+def _origin(plan: Words, row: int) -> int:
+    """The input row at the corner of an output row's pooling window."""
     pool, height, width = plan[POOL], plan[HEIGHT], plan[WIDTH]
+    if pool == 1:
+        return row
     down, across = height // pool, width // pool
-    for index in range(rows):
-        row = start + index
-        if pool > 1:
-            row = (row // (down * across) * height + row // across % down * pool) * width + row % across * pool
-        origins[index] = row
+    return (row // (down * across) * height + row // across % down * pool) * width + row % across * pool
 
 
 @Routine
-def _activate(plan: Words, table: Floats, origins: Words, rows: int, out: Floats, pitch: int) -> None:
-    total, pool = plan[CHANNELS], plan[POOL]
-    floor, share_of_mean = floor_of(plan[RELU]), splat(1 / (pool * pool))
-    offset = 0
+def _want_block(
+    plan: Words,
+    queue: Words,
+    start: int,
+    rows: int,
+    outputs: int,
+    y: Floats,
+    gate: Floats,
+    gradient: Floats,
+    input_rows: int,
+    addend: Floats,
+) -> None:
+    """Queue all that a pass touches for the output rows from `start` on."""
+    clear(queue)
+    if rows <= 0:
+        return
+    first, offset = _origin(plan, start), 0
+    count = _origin(plan, start + rows - 1) + (plan[POOL] - 1) * (plan[WIDTH] + 1) + 1 - first
+    for maps in (y, gate):
+        want(queue, at(maps, start * outputs), rows * outputs, int(given(maps)), 0)
     for piece in range(plan[PIECES]):
         x, channels = floats_at(plan[HEAD + 2 * piece]), plan[HEAD + 2 * piece + 1]
-        for c in range(0, channels, LANES):
-            count, column = channels - c, offset + c
-            mean = load(table, MEAN * total + column, count)
-            scale = load(table, SCALE * total + column, count) * share_of_mean
-            shift = load(table, SHIFT * total + column, count) * share_of_mean
-            for tap in range(pool * pool):
-                source = at(x, (tap // pool * plan[WIDTH] + tap % pool) * channels + c)
-                for row in range(rows):
-                    value = at_least(fma(load(source, origins[row] * channels, count) - mean, scale, shift), floor)
-                    if tap:
-                        value = value + load(out, row * pitch + column, count)
-                    store(out, row * pitch + column, count, value)
+        for maps in (x, at(gradient, (input_rows + 2) * offset if given(gradient) else 0), addend):
+            want(queue, at(maps, first * channels), count * channels, int(given(maps)), 0)
         offset += channels
+
+
+@inlined
+def _coefficients(table: Floats, total: int, column: int, count: int, factor: Any) -> tuple[Any, Any, Any]:
+    scale, shift = load(table, SCALE * total + column, count), load(table, SHIFT * total + column, count)
+    return load(table, MEAN * total + column, count), scale * factor, shift * factor
+
+
+@cache
+def _activation(pool: int) -> tuple[Routine, Routine]:
+    """The norm, ReLU and pool of a block of rows, and their backward pass. `pool` is a constant in their code."""
+    taps = pool * pool
+
+    def forward(
+        plan: Words, table: Floats, start: int, origins: Words, rows: int, out: Floats, pitch: int, streams: int
+    ) -> None:
+        total, width = plan[CHANNELS], plan[WIDTH]
+        floor, share_of_mean = floor_of(plan[RELU]), splat(1 / taps)
+        for row in range(rows if pool > 1 else 0):
+            origins[row] = _origin(plan, start + row)
+        offset = 0
+        for piece in range(plan[PIECES]):
+            x, channels = floats_at(plan[HEAD + 2 * piece]), plan[HEAD + 2 * piece + 1]
+            for c in range(0, channels, LANES):
+                count, column = channels - c, offset + c
+                mean, scale, shift = _coefficients(table, total, column, count, share_of_mean)
+                for row in range(rows):
+                    corner = (origins[row] if pool > 1 else start + row) * channels + c
+                    value = splat(-0.0)
+                    for tap in range(taps):
+                        index = corner + (tap // pool * width + tap % pool) * channels
+                        value = value + at_least(fma(load(x, index, count) - mean, scale, shift), floor)
+                    if streams:
+                        prefetch(x, corner + rows * channels)
+                        prefetch(out, (row + rows) * pitch + column)
+                    store(out, row * pitch + column, count, value)
+            offset += channels
+
+    def backward(
+        plan: Words,
+        table: Floats,
+        start: int,
+        origins: Words,
+        rows: int,
+        incoming: Floats,
+        pitch: int,
+        out: Floats,
+        gradient: Floats,
+        input_rows: int,
+        adds: int,
+        sums: Floats,
+    ) -> None:
+        """If there is an `out`, it takes what the forward pass gave."""
+        total, width, zero = plan[CHANNELS], plan[WIDTH], splat(0.0)
+        floor, share_of_mean = floor_of(plan[RELU]), splat(1 / taps)
+        for row in range(rows if pool > 1 else 0):
+            origins[row] = _origin(plan, start + row)
+        offset = 0
+        for piece in range(plan[PIECES]):
+            x, channels = floats_at(plan[HEAD + 2 * piece]), plan[HEAD + 2 * piece + 1]
+            target = at(gradient, (input_rows + 2) * offset)
+            for c in range(0, channels, LANES):
+                count, column = channels - c, offset + c
+                mean, scale, shift = _coefficients(table, total, column, count, share_of_mean)
+                plain, weighted = zero, zero
+                for row in range(rows):
+                    corner = (origins[row] if pool > 1 else start + row) * channels + c
+                    arriving, value = load(incoming, row * pitch + column, count), splat(-0.0)
+                    for tap in range(taps):
+                        index = corner + (tap // pool * width + tap % pool) * channels
+                        centred = load(x, index, count) - mean
+                        normed = fma(centred, scale, shift)
+                        passed = where_above(normed, floor, arriving, zero)
+                        plain, weighted, value = (
+                            plain + passed,
+                            fma(passed, centred, weighted),
+                            value + at_least(normed, floor),
+                        )
+                        store(target, index, count, fma(passed, scale, load(target, index, count if adds else 0)))
+                    if given(out):
+                        store(out, row * pitch + column, count, value)
+                    else:
+                        prefetch(x, corner + rows * channels)
+                        prefetch(target, corner + rows * channels)
+                        prefetch(incoming, (row + rows) * pitch + column)
+                accumulate(sums, column, count, plain * share_of_mean)
+                accumulate(sums, total + column, count, weighted * share_of_mean)
+            offset += channels
+
+    return Routine(forward), Routine(backward)
 
 
 @Kernel
@@ -106,65 +205,27 @@ def _forward(
                     at(weights, j * channels + k), channels, outputs - j, channels - k, at(turned, k * wide + j), wide
                 )
     first, last = share(total_rows, worker, workers)
+    queue = new_queue()
     for start in range(first, last, block):
         rows, out = min(block, last - start), at(y, start * outputs)
         source, step = (active, pitch) if given(weights) else (out, outputs)
         if given(table):
-            _find_origins(plan, start, rows, origins)
-            call(plan[ACTIVATE], (plan, table, origins, rows, source, step))
+            call(plan[ACTIVATE], (plan, table, start, origins, rows, source, step, not given(weights)))
         else:
             source, step = at(floats_at(plan[HEAD]), start * channels), channels
         if not given(weights):
             continue
+        following = (plan, queue, start + rows, min(block, last - start - rows), outputs)
+        call(plan[WANT], following + (y, floats_at(0), floats_at(0), 0, floats_at(0)))
         if not (given(bias) or relu_after):
-            call(plan[MULTIPLY], (source, step, 1, turned, wide, out, outputs, rows, outputs, channels, 0))
+            call(plan[MULTIPLY], (source, step, 1, turned, wide, out, outputs, rows, outputs, channels, 0, queue))
             continue
-        call(plan[MULTIPLY], (source, step, 1, turned, wide, products, wide, rows, outputs, channels, 0))
+        call(plan[MULTIPLY], (source, step, 1, turned, wide, products, wide, rows, outputs, channels, 0, queue))
         for c in range(0, outputs, LANES):
             count = outputs - c
             shift = load(bias, c, count) if given(bias) else splat(0.0)
             for row in range(rows):
                 store(out, row * outputs + c, count, at_least(load(products, row * wide + c, count) + shift, floor))
-
-
-@inlined
-def _activate_backward(
-    plan: Words,
-    table: Floats,
-    origins: Words,
-    rows: int,
-    incoming: Floats,
-    pitch: int,
-    gradient: Floats,
-    input_rows: int,
-    adds: int,
-    sums: Floats,
-) -> None:
-    total, pool, zero = plan[CHANNELS], plan[POOL], splat(0.0)
-    floor, share_of_mean = floor_of(plan[RELU]), splat(1 / (pool * pool))
-    offset = 0
-    for piece in range(plan[PIECES]):
-        x, channels = floats_at(plan[HEAD + 2 * piece]), plan[HEAD + 2 * piece + 1]
-        for c in range(0, channels, LANES):
-            count, column = channels - c, offset + c
-            mean = load(table, MEAN * total + column, count)
-            scale = load(table, SCALE * total + column, count) * share_of_mean
-            shift = load(table, SHIFT * total + column, count) * share_of_mean
-            plain, weighted = zero, zero
-            for tap in range(pool * pool):
-                corner = (tap // pool * plan[WIDTH] + tap % pool) * channels + c
-                source, target = at(x, corner), at(gradient, (input_rows + 2) * offset + corner)
-                for row in range(rows):
-                    index = origins[row] * channels
-                    centred = load(source, index, count) - mean
-                    passed = where_above(
-                        fma(centred, scale, shift), floor, load(incoming, row * pitch + column, count), zero
-                    )
-                    plain, weighted = plain + passed, fma(passed, centred, weighted)
-                    store(target, index, count, fma(passed, scale, load(target, index, count) if adds else zero))
-            accumulate(sums, column, count, plain * share_of_mean)
-            accumulate(sums, total + column, count, weighted * share_of_mean)
-        offset += channels
 
 
 @Kernel
@@ -196,9 +257,13 @@ def _backward(
     for index in range(memory_each - sums_at):
         sums[index] = 0
     first, last = share(total_rows, worker, workers)
+    queue = new_queue()
     for start in range(first, last, block):
         rows = min(block, last - start)
         incoming, step = at(dy, start * outputs), outputs
+        if given(weights):
+            following = (plan, queue, start + rows, min(block, last - start - rows), outputs)
+            call(plan[WANT], following + (dy, gate, gradient, input_rows, addend))
         if given(gate) or has_bias:
             for c in range(0, outputs, LANES):
                 count, added = outputs - c, zero
@@ -212,19 +277,23 @@ def _backward(
             incoming, step = gated, wide
         if not given(table):
             x, dx = at(floats_at(plan[HEAD]), start * channels), at(gradient, start * channels)
-            call(plan[MULTIPLY], (incoming, 1, step, x, channels, weight_sums, pitch, outputs, channels, rows, 1))
-            call(plan[MULTIPLY], (incoming, step, 1, weights, channels, dx, channels, rows, channels, outputs, 0))
+            call(
+                plan[MULTIPLY], (incoming, 1, step, x, channels, weight_sums, pitch, outputs, channels, rows, 1, queue)
+            )
+            call(
+                plan[MULTIPLY], (incoming, step, 1, weights, channels, dx, channels, rows, channels, outputs, 0, queue)
+            )
             for index in range(0, rows * channels if given(addend) else 0, LANES):
                 count = rows * channels - index
                 accumulate(dx, index, count, load(addend, start * channels + index, count))
             continue
-        _find_origins(plan, start, rows, origins)
-        if given(weights):
-            call(plan[ACTIVATE], (plan, table, origins, rows, active, pitch))
-            call(plan[MULTIPLY], (incoming, 1, step, active, pitch, weight_sums, pitch, outputs, channels, rows, 1))
-            call(plan[MULTIPLY], (incoming, step, 1, weights, channels, active, pitch, rows, channels, outputs, 0))
-            incoming, step = active, pitch
-        _activate_backward(plan, table, origins, rows, incoming, step, gradient, input_rows, adds, sums)
+        block_of_rows, results = (plan, table, start, origins, rows), (gradient, input_rows, adds, sums)
+        if not given(weights):
+            call(plan[ACTIVATE], block_of_rows + (incoming, step, floats_at(0)) + results)
+            continue
+        call(plan[MULTIPLY], (incoming, step, 1, weights, channels, active, pitch, rows, channels, outputs, 0, queue))
+        call(plan[ACTIVATE], block_of_rows + (active, pitch, active) + results)
+        call(plan[MULTIPLY], (incoming, 1, step, active, pitch, weight_sums, pitch, outputs, channels, rows, 1, queue))
 
 
 @Kernel
@@ -274,20 +343,21 @@ def _collect(
 class _Job:
     """The sizes that both passes work from."""
 
-    def __init__(self, pieces: list[Tensor], stages: Stages, weight: Tensor | None) -> None:
+    def __init__(self, pieces: list[Tensor], stages: Stages, weight: Tensor | None, is_backward: bool) -> None:
         images, _, height, width = pieces[0].shape
         words = [word for piece in pieces for word in (piece.data_ptr(), piece.shape[1])]
         self.channels = channels = sum(words[1::2])
         self.outputs = outputs = channels if weight is None else weight.shape[0]
         self.shape = images, outputs, height // stages.pool, width // stages.pool
         self.input_rows, self.rows = images * height * width, images * self.shape[2] * self.shape[3]
-        self.block = block = 48 if weight is not None else max(8, 2048 // channels // 8 * 8)
+        self.block = block = PRODUCT_ROWS if weight is not None else max(8, STREAM // channels // 8 * 8)
         self.pitch, self.wide = _padded.py_func(channels), _padded.py_func(outputs)
         self.blocks_end = block * (2 + self.pitch + self.wide)
         self.workers = parts_for(self.input_rows, channels + outputs)
         head = [
             matmul.address,
-            _activate.address,
+            _activation(stages.pool)[is_backward].address,
+            _want_block.address,
             len(pieces),
             channels,
             height,
@@ -302,7 +372,7 @@ class _Job:
 def forward(
     pieces: list[Tensor], table: Tensor | None, stages: Stages, weight: Tensor | None, bias: Tensor | None
 ) -> Tensor:
-    job = _Job(pieces, stages, weight)
+    job = _Job(pieces, stages, weight, False)
     y = torch.empty(job.shape, dtype=torch.float32, device="cpu", memory_format=torch.channels_last)
     each = job.blocks_end + (0 if weight is None else job.pitch * job.wide)
     memory = scratch(job.workers * each)
@@ -328,7 +398,7 @@ def backward(
     With a `table`, `gradient` has the layout that `statistics.finish` takes, piece after piece. Without one there is
     one piece, and `gradient` is like it.
     """
-    job = _Job(pieces, stages, weight)
+    job = _Job(pieces, stages, weight, True)
     each = job.blocks_end + 2 * job.pitch + job.wide + (0 if weight is None else job.outputs * job.pitch)
     memory = scratch(job.workers * each)
     _backward(

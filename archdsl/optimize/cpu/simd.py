@@ -112,12 +112,19 @@ def words_at(typing: Any, pointer: Any) -> Any:
 
 
 @intrinsic
-def prefetch(typing: Any, pointer: Any, offset: Any) -> Any:
-    def body(builder: Any, pointer: Any, offset: Any) -> None:
-        address = builder.bitcast(builder.gep(pointer, [offset]), ir.IntType(8).as_pointer())
-        _llvm(builder, "prefetch.p0", ir.VoidType(), address, INT(0), INT(2), INT(1))
+def address_of(typing: Any, pointer: Any) -> Any:
+    return define(types.int64, [pointer], lambda builder, pointer: builder.ptrtoint(pointer, WORD))
 
-    return define(types.void, [pointer, offset], body)
+
+def prefetch_address(builder: Any, address: Any) -> None:
+    reading, second_level, data = INT(0), INT(2), INT(1)
+    pointer = builder.inttoptr(address, ir.IntType(8).as_pointer())
+    _llvm(builder, "prefetch.p0", ir.VoidType(), pointer, reading, second_level, data)
+
+
+@intrinsic
+def prefetch(typing: Any, pointer: Any, offset: Any) -> Any:
+    return define(types.void, [pointer, offset], lambda b, p, i: prefetch_address(b, b.ptrtoint(b.gep(p, [i]), WORD)))
 
 
 # Memory. Only the first `count` lanes are touched, and the others read as zero.

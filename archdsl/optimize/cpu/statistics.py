@@ -5,8 +5,9 @@ from math import sqrt
 import torch
 from torch import Tensor, nn
 
+from .ahead import STREAM
 from .launch import Floats, Kernel, Words, inlined, scratch, share, workers_for
-from .simd import LANES, accumulate, at, fma, given, load, splat, store
+from .simd import LANES, accumulate, at, fma, given, load, prefetch, splat, store
 
 # The rows of a batch norm's table of coefficients: y = (x - MEAN) * SCALE + SHIFT.
 MEAN, SCALE, SHIFT, INVERSE_DEVIATION = range(4)
@@ -17,7 +18,7 @@ LONGEST_SUM = 65_536
 @inlined
 def rows_at_once(channels: int) -> int:
     """A block of rows that stays in the first-level cache while a kernel walks down each vector of channels."""
-    return max(8, 2048 // channels)
+    return max(8, STREAM // channels)
 
 
 def parts_for(rows: int, channels: int) -> int:
@@ -37,6 +38,7 @@ def _moments(worker: int, workers: int, x: Floats, rows: int, channels: int, sum
         for c in range(0, channels, LANES):
             origin, plain, squared = load(x, c, channels - c), splat(0.0), splat(0.0)
             for row in range(start, min(start + block, last)):
+                prefetch(x, (row + block) * channels + c)
                 value = load(x, row * channels + c, channels - c) - origin
                 plain, squared = plain + value, fma(value, value, squared)
             accumulate(own, c, LANES, plain)
@@ -147,6 +149,8 @@ def _finish(
             mean, constant, slope = load(means, c, count), load(terms, c, count), load(terms, channels + c, count)
             for row in range(start, min(start + block, last)):
                 index = row * channels + c
+                for stream in (gradient, x, addend if given(addend) else x):
+                    prefetch(stream, index + block * channels)
                 value = load(gradient, index, count) - fma(load(x, index, count) - mean, slope, constant)
                 store(gradient, index, count, value + load(addend, index, count) if given(addend) else value)
 

@@ -10,11 +10,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .launch import Floats, Kernel, Words, call, scratch, share
+from .ahead import clear, new_queue, want
+from .launch import Floats, Kernel, Routine, Words, call, inlined, scratch, share
 from .matmul import matmul
 from .schemes import LIVE_TAPS_1, LIVE_TAPS_2, PRODUCT, SCHEMES, WINOGRAD_2, WINOGRAD_4
 from .simd import LANES, at, floats_at, given, transpose
-from .transforms import transforms
+from .transforms import corner_of, transforms
 
 # The most transformed weights that each worker may keep a copy of.
 RESIDENT_WEIGHTS = 700_000
@@ -29,6 +30,62 @@ class Blocking(NamedTuple):
     chunk: int  # source channels at a time
     resident: bool  # whether a worker transforms its weights once and keeps them
     panel_groups: int  # the workers split the panels this many ways, and the tiles among the rest
+
+
+@inlined
+def _turn(
+    weights: Floats, column_step: int, tap_step: int, taps: int, rows: int, columns: int, out: Floats, pitch: int
+) -> None:
+    """Copy a block of weights so that its target channels, not its source channels, lie side by side."""
+    for j in range(0, columns, LANES):
+        for tap in range(taps):
+            for i in range(0, rows, LANES):
+                piece, turned = at(weights, j * column_step + tap * tap_step + i), at(out, (i * taps + tap) * pitch + j)
+                transpose(piece, column_step, columns - j, rows - i, turned, taps * pitch)
+
+
+@Routine
+def _want_maps(
+    queue: Words,
+    maps: Floats,
+    height: int,
+    width: int,
+    channels: int,
+    first_channel: int,
+    count: int,
+    first_tile: int,
+    tiles: int,
+    side: int,
+) -> None:
+    """Queue the rows of pixels that some tiles lie in."""
+    if given(maps) and tiles > 0:
+        image, top, _ = corner_of(first_tile, side, height, width)
+        last_image, last_top, _ = corner_of(first_tile + tiles - 1, side, height, width)
+        first = (image * height + top) * width
+        pixels = (last_image * height + min(height, last_top + side + 1)) * width - first
+        runs = 1 if count == channels else pixels
+        want(queue, at(maps, first * channels + first_channel), pixels * count // runs, runs, channels)
+
+
+@Routine
+def _want_weights(
+    queue: Words,
+    weights: Floats,
+    k: int,
+    n: int,
+    source_step: int,
+    target_step: int,
+    tap_step: int,
+    taps: int,
+    depth: int,
+    channels: int,
+    chunk: int,
+    panel: int,
+) -> None:
+    rows, columns = min(chunk, depth - k), min(panel, channels - n)
+    if given(weights) and rows > 0:
+        length, runs = (columns, rows) if target_step == 1 else (rows, columns)
+        want(queue, at(weights, k * source_step + n * target_step), length, runs * taps, tap_step)
 
 
 @Kernel
@@ -55,6 +112,7 @@ def _convolve(
     width: int,
     depth: int,
     channels: int,
+    side: int,
     taps: int,
     points: int,
     block: int,
@@ -65,13 +123,13 @@ def _convolve(
     memory: Floats,
     memory_each: int,
 ) -> None:
-    multiply, spread, spread_tiles, gather = routines[0], routines[1], routines[2], routines[3]
-    spread_weights, gather_weights = routines[4], routines[5]
+    multiply, want_maps, want_weights, spread = routines[0], routines[1], routines[2], routines[3]
+    spread_tiles, gather, spread_weights, gather_weights = routines[4], routines[5], routines[6], routines[7]
     group = worker // panel_groups
     first_tile, last_tile = share(tiles, group, workers // panel_groups)
     first_panel, last_panel = share((channels + panel - 1) // panel, worker % panel_groups, panel_groups)
     chunks = (depth + chunk - 1) // chunk
-    nothing = floats_at(0)
+    nothing, queue = floats_at(0), new_queue()
     # An odd number of vectors between planes keeps them from competing for the same cache sets.
     source_plane, target_plane, weight_plane = block * chunk | LANES, block * panel | LANES, chunk * panel | LANES
     slots = (last_panel - first_panel) * chunks if resident else 1
@@ -80,80 +138,89 @@ def _convolve(
     products = at(spread_source, chunks * points * source_plane)
     spread_weight = at(products, points * target_plane)
     weight_products = at(spread_weight, slots * points * weight_plane if resident else 0)
-    last_tap = taps - 1 if tap_step < 0 else 0
+    first_tap = (1 - taps) * tap_step if tap_step < 0 else 0
     sums = at(source_sums, group * (depth + LANES)) if given(source_sums) and first_panel == 0 else nothing
+    own_sums = at(weight_sums, group * depth * source_step)
+    weight_layout = (source_step, target_step, abs(tap_step), taps, depth, channels, chunk, panel)
 
     for start in range(first_tile, last_tile, block):
         count = min(block, last_tile - start)
+        is_later, is_last = int(start > first_tile), start + count == last_tile
+        next_tiles = (height, width, depth, 0, depth, start + count, min(block, last_tile - start - count), side)
         for index in range(chunks):
-            k = index * chunk
-            out = at(spread_source, index * points * source_plane)
-            call(
-                spread,
-                (source, gate, sums, height, width, depth, k, min(chunk, depth - k), start, count, out, source_plane, chunk),
-            )  # fmt: skip
+            tiles_of_chunk = (height, width, depth, index * chunk, min(chunk, depth - index * chunk), start, count)
+            out = (at(spread_source, index * points * source_plane), source_plane, chunk)
+            call(spread, (source, gate, sums) + tiles_of_chunk + out)
         for panel_index in range(first_panel, last_panel):
             n = panel_index * panel
             columns = min(panel, channels - n)
             padded = (columns + LANES - 1) // LANES * LANES
-            first_slot = (panel_index - first_panel) * chunks
-            for index in range(chunks if given(target) else 0):
-                k = index * chunk
-                rows = min(chunk, depth - k)
-                ready = at(spread_weight, (first_slot + index) * points * weight_plane if resident else 0)
-                if start == first_tile or not resident:
-                    corner = at(weights, k * source_step + n * target_step - last_tap * tap_step)
-                    if target_step == 1:
-                        call(spread_weights, (corner, source_step, tap_step, rows, columns, ready, weight_plane, panel))
-                    else:
-                        for j in range(0, columns, LANES):
-                            for tap in range(taps):
-                                for i in range(0, rows, LANES):
-                                    piece = at(corner, j * target_step + tap * tap_step + i)
-                                    turned = at(staged, (i * taps + tap) * panel + j)
-                                    transpose(piece, target_step, columns - j, rows - i, turned, taps * panel)
-                        call(spread_weights, (staged, taps * panel, panel, rows, columns, ready, weight_plane, panel))
-                for point in range(points):
-                    a, b = at(spread_source, (index * points + point) * source_plane), at(ready, point * weight_plane)
-                    c = at(products, point * target_plane)
-                    call(multiply, (a, chunk, 1, b, panel, c, panel, count, padded, rows, index))
-            if given(target):
-                call(
-                    gather,
-                    (products, target_plane, panel, scale, bias, relu, addend, target, height, width, channels, n, columns, start, count),
-                )  # fmt: skip
-            if not given(other):
-                continue
-            call(
-                spread_tiles,
-                (other, nothing, nothing, height, width, channels, n, columns, start, count, products, target_plane, panel),
-            )  # fmt: skip
-            for index in range(chunks):
-                k = index * chunk
-                rows = min(chunk, depth - k)
-                partial = at(weight_products, (first_slot + index) * points * weight_plane if resident else 0)
-                is_later = 1 if start > first_tile else 0
-                for point in range(points):
-                    a, b = (
-                        at(spread_source, (index * points + point) * source_plane),
-                        at(products, point * target_plane),
-                    )
-                    c = at(partial, point * weight_plane)
-                    call(multiply, (a, 1, chunk, b, panel, c, panel, rows, padded, count, is_later * resident))
-                if start + count == last_tile or not resident:
-                    corner = at(weight_sums, (group * depth + k) * source_step + n - last_tap * tap_step)
-                    adds = is_later * (1 - resident)
-                    call(
-                        gather_weights,
-                        (partial, weight_plane, panel, corner, source_step, tap_step, rows, columns, adds),
-                    )
+            tiles_of_panel = (height, width, channels, n, columns, start, count)
+            # The first sweep over the chunks makes the target, and the second the weights' gradient.
+            for sweep in range(0 if given(target) else 1, 2 if given(other) else 1):
+                if sweep:
+                    call(spread_tiles, (other, nothing, nothing) + tiles_of_panel + (products, target_plane, panel))
+                for index in range(chunks):
+                    k = index * chunk
+                    rows, corner = min(chunk, depth - k), k * source_step + n * target_step + first_tap
+                    slot = ((panel_index - first_panel) * chunks + index) * points * weight_plane if resident else 0
+                    held = at(weight_products if sweep else spread_weight, slot)
+                    moves_weights = not resident or (is_last if sweep else not is_later)
+                    if moves_weights and not sweep:
+                        taps_from = (at(weights, corner), source_step, tap_step)
+                        if target_step != 1:
+                            _turn(at(weights, corner), target_step, tap_step, taps, rows, columns, staged, panel)
+                            taps_from = (staged, taps * panel, panel)
+                        call(spread_weights, taps_from + (rows, columns, held, weight_plane, panel))
+
+                    clear(queue)
+                    if moves_weights:
+                        call(
+                            want_weights,
+                            (queue, own_sums if sweep else weights, k if sweep else k + chunk, n) + weight_layout,
+                        )
+                    if index == chunks - 1:
+                        for maps in (target, addend, other):
+                            call(want_maps, (queue, nothing if sweep else maps) + tiles_of_panel + (side,))
+                        if sweep or not given(other):
+                            following = n + panel if panel_index + 1 < last_panel else first_panel * panel
+                            call(want_weights, (queue, nothing if resident else weights, 0, following) + weight_layout)
+                            for maps in (source, gate):
+                                call(
+                                    want_maps, (queue, maps if panel_index + 1 == last_panel else nothing) + next_tiles
+                                )
+
+                    for point in range(points):
+                        spread_tile = at(spread_source, (index * points + point) * source_plane)
+                        product, weight = at(products, point * target_plane), at(held, point * weight_plane)
+                        if sweep:
+                            sizes = (rows, padded, count, is_later * resident, queue)
+                            call(multiply, (spread_tile, 1, chunk, product, panel, weight, panel) + sizes)
+                        else:
+                            sizes = (count, padded, rows, index, queue)
+                            call(multiply, (spread_tile, chunk, 1, weight, panel, product, panel) + sizes)
+                    if moves_weights and sweep:
+                        taps_to = (
+                            at(own_sums, corner),
+                            source_step,
+                            tap_step,
+                            rows,
+                            columns,
+                            is_later * (1 - resident),
+                        )
+                        call(gather_weights, (held, weight_plane, panel) + taps_to)
+                if not sweep:
+                    call(gather, (products, target_plane, panel, scale, bias, relu, addend, target) + tiles_of_panel)
 
 
 @cache
 def _routines(scheme: int, for_training: bool) -> Tensor:
     own = transforms(scheme)
     unused = () if for_training else (own.spread_tiles, own.gather_weights)
-    return torch.tensor([0 if routine in unused else routine.address for routine in (matmul, *own)], device="cpu")
+    return torch.tensor(
+        [0 if routine in unused else routine.address for routine in (matmul, _want_maps, _want_weights, *own)],
+        device="cpu",
+    )
 
 
 class Layout(NamedTuple):
@@ -183,6 +250,7 @@ def layout(blocking: Blocking, images: int, height: int, width: int, depth: int,
         width,
         depth,
         channels,
+        scheme.tile,
         taps,
         points,
         block,

@@ -107,7 +107,7 @@ def _whole(corner: int, row_step: int, column_step: int) -> tuple[int, ...]:
 
 
 @inlined
-def _corner(tile: int, side: int, height: int, width: int) -> tuple[int, int, int]:
+def corner_of(tile: int, side: int, height: int, width: int) -> tuple[int, int, int]:
     """The image, top row and left column of a tile."""
     across, down = (width + side - 1) // side, (height + side - 1) // side
     return tile // (across * down), tile // across % down * side, tile % across * side
@@ -151,7 +151,7 @@ def _spreader(index: int, role: int, halo: int) -> Routine:
         pitch: int,
     ) -> None:
         """Values count only where `gate` is positive, and `sums` gains each channel's total."""
-        image, top, left = _corner(first_tile, side, height, width)
+        image, top, left = corner_of(first_tile, side, height, width)
         zero = splat(0.0)
         for tile in range(tiles):
             y, x = top - halo, left - halo
@@ -194,7 +194,7 @@ def transforms(index: int) -> Transforms:
         first_tile: int,
         tiles: int,
     ) -> None:
-        image, top, left = _corner(first_tile, side, height, width)
+        image, top, left = corner_of(first_tile, side, height, width)
         floor = floor_of(relu)
         for tile in range(tiles):
             corner = ((image * height + top) * width + left) * channels + first_channel

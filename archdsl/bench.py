@@ -15,9 +15,9 @@ from .diagnostics import error
 from .ir import Network
 from .optimize import disagreement, fast_path_of, optimized, tuning
 from .optimize.cpu.launch import scratch_bytes
+from .optimize.replay import EAGER_STEPS, Captured
 from .runtime import build
 from .training.hardware import advising_on_memory, autocast, choose_device, precision_named
-from .training.step import EAGER_STEPS, Captured
 
 OURS = "archdsl"
 LEAST_ROUNDS, LEAST_SECONDS = 5, 4.0
@@ -137,7 +137,7 @@ def benchmark(network: Network, batch: int, precision: str, device_name: str | N
         raise error("precision", f"bench compares like with like, in float32 or bf16, and not {precision}")
     with advising_on_memory(batch):
         plain = build(network).to(device)
-        ours = optimized(copy.deepcopy(plain), network)
+        ours = optimized(copy.deepcopy(plain), network, replayed=device.type == "cuda")
         x = torch.randn(batch, *network.input_shape.dims, device=device)
         try:
             problem, trains = disagreement(ours, x), bool(list(plain.parameters()))

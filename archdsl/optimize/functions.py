@@ -1,6 +1,6 @@
 """The autograd functions around the kernels. Their maps are channels-last."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import wraps
 from types import ModuleType
 from typing import Any
@@ -10,15 +10,13 @@ from torch import Tensor, nn
 from torch.autograd import Function
 
 from ..ops import Window
-from .cpu import pointwise, pooling, small, tiled
+from .cpu import backend, pointwise, pooling, small, tiled
 from .cpu.pointwise import Stages
 
 
 def kernels_for(x: Tensor) -> ModuleType:
     """`cpu.backend` and `gpu` offer the same functions for batch norms and mixtures."""
     if x.is_cpu:
-        from .cpu import backend
-
         return backend
     from . import gpu
 
@@ -199,12 +197,15 @@ class Kinds:
         self.weights: list[Tensor] = []  # filled by the weighted sum, for the backward pass of the means
 
 
+def means_of(maps: Sequence[Tensor]) -> Tensor:
+    return kernels_for(maps[0]).dots(maps, None, maps[0].shape[0] / maps[0].numel())
+
+
 class Means(Function):
     @staticmethod
     def forward(ctx: Any, weights: list[Tensor], *maps: Tensor) -> Any:
         ctx.weights = weights
-        means = kernels_for(maps[0]).dots(maps, None, len(maps[0]) / maps[0].numel())
-        return means, maps[0].new_empty(()).expand(maps[0].shape)
+        return means_of(maps), maps[0].new_empty(()).expand(maps[0].shape)
 
     @_first_order
     def backward(ctx: Any, d_means: Tensor, dy: Tensor) -> Any:

@@ -44,7 +44,7 @@ def _checked(tensor: Tensor | None, count: int, like: Tensor) -> Any:
     if tensor.dtype is not torch.float32 or tensor.numel() != count or tensor.is_cpu is not like.is_cpu:
         found = f"{tuple(tensor.shape)} of {tensor.dtype} on {tensor.device}"
         raise RuntimeError(f"expected {count} float32 weights on {like.device}, but the module holds {found}")
-    return channels_last(tensor) if tensor.dim() == 4 else tensor.contiguous()
+    return tensor.contiguous(memory_format=torch.channels_last) if tensor.ndim == 4 else tensor.contiguous()
 
 
 def _weights(layer: nn.Module, outputs: int, inputs: int, x: Tensor) -> tuple[Tensor, Tensor | None]:
@@ -54,7 +54,8 @@ def _weights(layer: nn.Module, outputs: int, inputs: int, x: Tensor) -> tuple[Te
 
 def _norm_weights(norm: nn.BatchNorm2d, channels: int, x: Tensor) -> tuple[Tensor | None, Tensor | None]:
     for name in ("running_mean", "running_var"):
-        if _checked(norm._buffers[name], channels, x) is not norm._buffers[name] or channels != norm.num_features:
+        buffer = norm._buffers[name]
+        if buffer is None or _checked(buffer, channels, x) is not buffer or channels != norm.num_features:
             raise RuntimeError(f"the batch norm's {name} must be {channels} contiguous values")
     return _weights(norm, channels, 1, x)
 
@@ -252,6 +253,8 @@ def gather_kinds(*maps: Tensor) -> Kinds:
 
 
 def kind_means(kinds: Kinds) -> Tensor:
+    if not torch.is_grad_enabled():
+        return functions.means_of(kinds.maps)
     means, kinds.token = functions.Means.apply(kinds.weights, *kinds.maps)
     return means
 
@@ -259,5 +262,8 @@ def kind_means(kinds: Kinds) -> Tensor:
 def mix(kinds: Kinds, weights: Tensor, addend: Tensor | None = None) -> Tensor:
     if addend is not None and addend.shape != kinds.maps[0].shape:
         return mix(kinds, weights) + addend
-    weights = _checked(weights.float(), len(kinds.maps[0]) * len(kinds.maps), kinds.maps[0])
-    return functions.Mix.apply(kinds, kinds.token, weights, None if addend is None else _maps(addend))
+    weights = _checked(weights.float(), kinds.maps[0].shape[0] * len(kinds.maps), kinds.maps[0])
+    addend = None if addend is None else _maps(addend)
+    if not torch.is_grad_enabled():
+        return kernels_for(weights).mix(kinds.maps, weights, addend)
+    return functions.Mix.apply(kinds, kinds.token, weights, addend)

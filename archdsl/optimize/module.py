@@ -2,8 +2,9 @@
 
 import copy
 import hashlib
+import warnings
 from collections import Counter
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -16,17 +17,21 @@ from ..runtime import run_source
 from . import tuning
 from .cpu.launch import is_available
 from .graph import Graph
+from .replay import warm_replay
 from .rewrites import rewrite
 from .source import FastSource
 
 HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 FAST, PLAIN = "fast", "plain"
 # The two paths are compared on no more than about this many MACs.
-TRIAL_MACS = 12e9
+TRIAL_MACS = {"cpu": 12e9, "cuda": 2e11}
 
 
-def optimized(model: nn.Module, network: Network) -> nn.Module:
-    """Turn `model`, which was built from `network`, into the same module with a faster `forward`."""
+def optimized(model: nn.Module, network: Network, replayed: bool = False) -> nn.Module:
+    """Turn `model`, which was built from `network`, into the same module with a faster `forward`.
+
+    `replayed` says that its steps will be captured in a CUDA graph, where launching kernels costs nothing.
+    """
     graph = Graph(network)
     rewrites = rewrite(graph)
     if not rewrites:
@@ -36,7 +41,7 @@ def optimized(model: nn.Module, network: Network) -> nn.Module:
         if parameter.dim() == 4:
             parameter.data = parameter.data.contiguous(memory_format=torch.channels_last)
     model.__class__ = getattr(run_source(source.text), network.name)
-    model._fast_path = FastPath(model, network, source, rewrites)  # type: ignore[assignment]
+    model._fast_path = FastPath(model, network, source, rewrites, replayed)  # type: ignore[assignment]
     return model
 
 
@@ -45,8 +50,10 @@ def fast_path_of(model: nn.Module) -> "FastPath | None":
 
 
 class FastPath:
-    def __init__(self, model: nn.Module, network: Network, source: FastSource, rewrites: Counter[str]) -> None:
-        self.source, self.rewrites = source.text, rewrites
+    def __init__(
+        self, model: nn.Module, network: Network, source: FastSource, rewrites: Counter[str], replayed: bool
+    ) -> None:
+        self.source, self.rewrites, self.replayed = source.text, rewrites, replayed
         self.input, self.macs = network.input_shape.dims, analyze(network).macs
         self.modules = [model.get_submodule(".".join(path)) for path in source.paths]
         self.children = dict(model._modules)
@@ -75,13 +82,18 @@ class FastPath:
         trains = torch.is_grad_enabled(), model.training
         key = x.shape, x.device, trains, tuning.precision(x.device), torch.get_num_threads()
         if key not in self.verdicts:
-            self.verdicts[key] = self._is_faster(model, x, f"{trains}, {key[3]}")
+            if x.is_cuda and (torch.cuda.is_current_stream_capturing() or not _triton_works(x.device)):
+                return False
+            self.verdicts[key] = self._is_faster(model, x, f"{trains}, {key[3]}" + ", replayed" * self.replayed)
         return self.verdicts[key]
+
+    def is_in_use(self) -> bool:
+        return self.enabled and any(self.verdicts.values())
 
     def _takes(self, x: Any) -> bool:
         if type(x) is not Tensor or x.dtype is not torch.float32 or x.dim() != len(self.input) + 1 or not x.numel():
             return False
-        return is_available() if x.is_cpu else x.is_cuda and _has_triton()
+        return is_available() if x.is_cpu else x.is_cuda
 
     def _is_as_built(self, model: nn.Module) -> bool:
         for module, kind, expected in self.skipped:
@@ -94,9 +106,8 @@ class FastPath:
     def _is_faster(self, model: nn.Module, x: Tensor, mode: str) -> bool:
         """Time both paths. The plain one runs first, so an input that doesn't fit gets PyTorch's own error."""
         macs = max(1, self.macs * x[0].numel() / torch.Size(self.input).numel())
-        images = tuning.power_of_two(len(x))
-        if x.is_cpu:
-            images = min(images, max(2, tuning.power_of_two(int(TRIAL_MACS / macs) + 1) // 2))
+        most = max(2, tuning.power_of_two(int(TRIAL_MACS[x.device.type] / macs) + 1) // 2)
+        images = min(tuning.power_of_two(len(x)), most)
 
         def trials() -> tuning.Trials:
             twin = copy.deepcopy(model)  # so that the trials move no running statistics
@@ -105,7 +116,8 @@ class FastPath:
                 PLAIN: partial(super(type(twin), twin).forward, sample),
                 FAST: partial(twin._fast_path.run, sample),
             }  # type: ignore[union-attr]
-            return {name: tuning.with_backward(path, list(twin.parameters())) for name, path in paths.items()}
+            steps = {name: tuning.with_backward(path, list(twin.parameters())) for name, path in paths.items()}
+            return {name: warm_replay(step, sample) for name, step in steps.items()} if self.replayed else steps
 
         name = hashlib.sha256(self.source.encode()).hexdigest()[:12]
         return tuning.choose(f"network {name} on {(images, *x.shape[1:])}, {mode}", x.device, trials) == FAST
@@ -122,7 +134,14 @@ def _is_eager() -> bool:
     )
 
 
-def _has_triton() -> bool:
-    from torch.utils._triton import has_triton
+@cache
+def _triton_works(device: torch.device) -> bool:
+    """Triton is absent on Windows, and elsewhere needs a C compiler for its launcher."""
+    try:
+        from . import gpu
 
-    return has_triton()
+        gpu.measure(torch.ones(2, 1, 1, 1, device=device))
+    except Exception as problem:
+        warnings.warn(f"archdsl can't run Triton kernels here, so it uses PyTorch's own: {problem}", stacklevel=2)
+        return False
+    return True

@@ -110,6 +110,8 @@ class Team:
         is_joined = dist.is_available() and dist.is_initialized()
         self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if is_joined else (0, 1)
         self.leads = self.rank == 0
+        # Capturing DistributedDataParallel needs NCCL settings that torchrun overrides.
+        self.can_capture = device.type == "cuda" and self.size == 1
 
     def __enter__(self) -> "Team":
         return self

@@ -241,7 +241,7 @@ def _prepare(model: nn.Module, program: Program, optimize: bool, team: Team) -> 
         raise error("recipe", "there is nothing to train: the network has no weights, or all are frozen")
     model = model.to(team.device)
     enter_training(model, recipe.freeze)
-    return optimized(model, network) if optimize else model
+    return optimized(model, network, replayed=team.can_capture) if optimize else model
 
 
 def _sample(store: Store, preprocessing: Preprocessing, recipe: Recipe, team: Team) -> Tensor:
@@ -296,7 +296,7 @@ def _train(
         counts = ", ".join(f"{len(store):,} {name}" for name, store in stores.items())
         display.say(f"{program.network.name} on {data.name} ({counts}; {len(data.classes)} classes) -> {run.folder}")
         where = f"{team.device}" + f" x {team.size} processes" * (team.size > 1)
-        display.say(f"{where}, {record.precision}, {'fast' if path and path.enabled else 'plain'} path")
+        display.say(f"{where}, {record.precision}, {'fast' if path and path.is_in_use() else 'plain'} path")
         trainer.train()
     finally:
         lock.release()

@@ -19,13 +19,14 @@ from ..data.store import Store
 from ..diagnostics import error
 from ..extras import require
 from ..optimize import tuning
+from ..optimize.replay import Captured
 from .averaging import Average
 from .evaluation import Scorer
 from .hardware import Team
 from .optimizer import Optimizer, enter_training, rate_factor
 from .progress import Display
 from .run import BEST, CHECKPOINT, WEIGHTS, Run, load_tensors, save_tensors
-from .step import Captured, Step
+from .step import Step
 
 SAVE_SECONDS = 600  # inside a long epoch
 # Saving waits until training has run this many times as long as the last save took, which matters for short epochs.
@@ -63,8 +64,7 @@ class Trainer:
             self.result, plain, -(-recipe.batch // team.size // recipe.accumulate), recipe.test_flip, record.precision
         )
         self.eager = Step(model, self.optimizer, self.pipeline, recipe, record.precision, team)
-        captures = record.optimize and team.device.type == "cuda" and team.size == 1
-        self.take_step = Captured(self.eager, recipe.batch) if captures else self.eager
+        self.take_step = Captured(self.eager, recipe.batch) if record.optimize and team.can_capture else self.eager
         self.sizes = batch_sizes(len(stores[TRAIN]), recipe.batch, 2 * team.size)
         self.steps = recipe.epochs * len(self.sizes)
         self.step, self.seconds = 0, 0.0  # the seconds are those of this epoch

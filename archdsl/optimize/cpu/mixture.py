@@ -92,14 +92,14 @@ def _spread(
 
 
 def _launch(kernel: Kernel, kinds: Sequence[Tensor], *arguments: object) -> None:
-    images, values = len(kinds[0]), kinds[0].numel()
+    images, values = kinds[0].shape[0], kinds[0].numel()
     table = Table([kind.data_ptr() for kind in kinds])
     kernel(min(images, workers_for(values * len(kinds))), table, len(kinds), images, values // images, *arguments)
 
 
 def dots(kinds: Sequence[Tensor], other: Tensor | None, factor: float) -> Tensor:
     """For each sample and kind, `factor` times the sum of the maps, or of their product with `other`."""
-    out = kinds[0].new_empty((len(kinds[0]), len(kinds)))
+    out = kinds[0].new_empty((kinds[0].shape[0], len(kinds)))
     _launch(_dots, kinds, other, out, factor)
     return out
 

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from .diagnostics import error
 from .ir import Network
 from .optimize import disagreement, fast_path_of, optimized, tuning
-from .optimize.cpu.launch import scratch_bytes
+from .optimize.cpu.launch import release_scratch
 from .optimize.replay import EAGER_STEPS, Captured
 from .runtime import build
 from .training.hardware import advising_on_memory, autocast, choose_device, precision_named
@@ -101,6 +101,7 @@ def peak_bytes(work: Work, device: torch.device) -> int:
         before = torch.cuda.memory_allocated(device)
         work()
         return torch.cuda.max_memory_allocated(device) - before
+    release_scratch()  # so that it is counted
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler reports its own start and stop
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         work()
@@ -121,7 +122,7 @@ def measure(found: Mapping[str, Contender], mode: str, precision: str) -> dict[s
         name: {
             "seconds": seconds[name],
             "images_per_second": len(x) / seconds[name],
-            "peak_bytes": peak_bytes(work, x.device) + scratch_bytes() * (name == OURS),
+            "peak_bytes": peak_bytes(work, x.device),
         }
         for name, work in works.items()
     }

@@ -1,6 +1,6 @@
 """archdsl beside hand-written PyTorch. docs/performance.md has the method and the results.
 
-python benchmarks/speed.py training inference untuned [--no-compile] [--device cuda]
+python benchmarks/speed.py training inference latency untuned [--no-compile] [--device cuda]
 """
 
 from collections.abc import Callable, Iterator
@@ -56,8 +56,9 @@ def cells(suite: str, precisions: list[str]) -> Iterator[tuple[Case, str, int, s
     if suite == "training":
         yield from ((case, "training", 64, precision, 2.0) for case in HEADLINE for precision in precisions)
     elif suite == "inference":
-        for batch, target in ((256, 2.0), (1, 1.0)):
-            yield from ((case, "inference", batch, precision, target) for case in HEADLINE for precision in precisions)
+        yield from ((case, "inference", 256, precision, 2.0) for case in HEADLINE for precision in precisions)
+    elif suite == "latency":
+        yield from ((case, "inference", 1, precision, 1.0) for case in HEADLINE for precision in precisions)
     else:
         yield from ((case, "training", batch, "float32", 1.5) for case, batch in UNTUNED)
 
@@ -77,7 +78,7 @@ def measure(case: Case, mode: str, batch: int, precision: str, device: torch.dev
 
 
 @click.command()
-@click.argument("suites", nargs=-1, required=True, type=click.Choice(["training", "inference", "untuned"]))
+@click.argument("suites", nargs=-1, required=True, type=click.Choice(["training", "inference", "latency", "untuned"]))
 @click.option("--compile/--no-compile", "compiles", default=True, help="Include torch.compile among the peers.")
 @click.option("--device")
 def main(suites: tuple[str, ...], compiles: bool, device: str | None) -> None:

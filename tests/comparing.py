@@ -36,7 +36,7 @@ def shake(model):
 def assert_matches_plain(fast, plain, x):
     """`fast` may be only a few times further from float64 than `plain` itself is in float32."""
     # About one case in 300 has a ReLU input so near zero that rounding flips it. Unlike a fault, that doesn't repeat.
-    for nudged in (x, x + 0.01 * x.roll(1, 0)):
+    for nudged in (x, x + 0.1 * x.roll(1, 0), x - 0.1 * x.roll(1, 0)):
         exact = step_results(copy.deepcopy(plain).cpu().double(), nudged.cpu().double())
         results = zip(step_results(fast, nudged), step_results(plain, nudged), exact, strict=True)
         outputs, gradients, buffers = (

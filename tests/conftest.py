@@ -54,7 +54,7 @@ def always_fast(monkeypatch):
     """Takes our own kernels at every choice, where timing would often pick PyTorch's for such small tensors."""
     import random
 
-    from archdsl.optimize import fused, tuning
+    from archdsl.optimize import fused, products, tuning
 
     def choose(key, device, trials, margin=None):
         if key.startswith("network"):
@@ -65,7 +65,7 @@ def always_fast(monkeypatch):
         return random.Random(key).choice([name for name in names if not name.startswith("torch")] or names)
 
     def forget():
-        for best in (fused._best_way, fused._best_linear, fused._best_projection):
+        for best in (products._best, fused._best_projection):
             best.cache_clear()
 
     monkeypatch.setattr(tuning, "choose", choose)

@@ -27,6 +27,11 @@ def channels_last(x: Tensor) -> Tensor:
     return x.contiguous(memory_format=torch.channels_last)
 
 
+def as_maps(x: Tensor) -> Tensor:
+    """`x` as the kernels take it. The CPU's compute in float32 even under autocast."""
+    return channels_last(x.float() if x.dtype is not torch.float32 and x.is_cpu else x)
+
+
 def _maybe(x: Tensor | None) -> Tensor | None:
     return None if x is None else channels_last(x)
 

@@ -188,8 +188,8 @@ def workers_for(values: int) -> int:
     return max(1, min(torch.get_num_threads(), values // WORTH_SHARING))
 
 
-def scratch_bytes() -> int:
-    return _local.scratch.nbytes if hasattr(_local, "scratch") else 0
+def release_scratch() -> None:
+    _local.scratch = None
 
 
 def scratch(values: int) -> torch.Tensor:

@@ -1,0 +1,106 @@
+import json
+import subprocess
+import sys
+from xml.etree import ElementTree
+
+import pytest
+
+from archdsl.elaborate import bundled_specs
+
+
+def test_bundled_specs_check_clean_and_are_listed(cli):
+    names = list(bundled_specs())
+    assert cli("check", *names).stdout == "".join(f"{name}: ok\n" for name in names)
+    assert [line.split()[0] for line in cli("list").stdout.splitlines()[2:]] == names
+
+
+def test_check_json(cli, net):
+    path = net("a: conv(4, 1)\n  @in -> rleu")
+    assert json.loads(cli("check", path, "--json", code=1).stdout) == [
+        {"file": str(path), "line": 4, "column": 10, "severity": "error", "code": "unknown-name", "message": "'rleu' is not defined; did you mean 'relu'?"}
+    ]
+
+
+def test_analyze_json(cli):
+    report = json.loads(cli("analyze", "vgg16", "--json").stdout)
+    expected = {"name": "VGG16", "input": [3, 224, 224], "output": [1000], "parameters": 72342312, "macs": 15404253184}
+    assert expected.items() <= report.items()
+    field = {"size": [3, 3], "stride": [1, 1], "center": [0.5, 0.5], "global": False}
+    first = {"path": "features.0", "op": "conv", "output": [64, 224, 224], "parameters": 1792, "macs": 86704128}
+    assert {**first, "receptive_field": field}.items() <= report["layers"][0].items()
+    assert report["layers"][-1]["receptive_field"] is None
+
+
+def test_depth_adds_blocks_up(cli):
+    report = json.loads(cli("analyze", "expnet", "--depth", 1, "--json").stdout)
+    assert [row["path"] for row in report["layers"]] == ["stem", "stage1", "stage2", "stage3", "stage4", "head"]
+    assert sum(row["macs"] for row in report["layers"]) == 172_828_152
+
+
+@pytest.mark.parametrize("command", ["check", "analyze", "compile", "graph"])
+def test_the_compiler_needs_no_torch(command):
+    result = subprocess.run([sys.executable, "-X", "importtime", "-m", "archdsl", command, "expnet"], capture_output=True, text=True, check=True)
+    imported = {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
+    assert "lark" in imported
+    assert not imported & {"torch", "numpy"}
+
+
+@pytest.mark.parametrize(("file", "start"), [("a.png", b"\x89PNG"), ("a.pdf", b"%PDF"), ("a.dot", b"digraph"), ("a.svg", b"<?xml")])
+def test_diagram_formats(cli, tmp_path, file, start):
+    cli("graph", "expnet", "-o", file)
+    assert (tmp_path / file).read_bytes().startswith(start)
+
+
+def drawn_text(path):
+    return ["".join(text.itertext()) for text in ElementTree.parse(path).iter("{http://www.w3.org/2000/svg}text")]
+
+
+def test_a_diagram_folds_repeats_and_draws_each_block_once(cli, tmp_path):
+    cli("graph", "expnet")
+    texts = drawn_text(tmp_path / "ExpNet.svg")
+    assert [text for text in texts if text in ("×6", "×8", "×10")] == ["×6", "×10", "×8", "×6"]
+    assert texts.count("weighted_sum") == 1
+
+
+@pytest.mark.parametrize("label", ["<b>x</b>", 'a"b', r"a\Nb\n", "a\\", "&amp;", "]]>"])
+def test_labels_are_drawn_as_typed(cli, net, tmp_path, label):
+    quoted = label.replace("\\", "\\\\")
+    cli("graph", net(f"'{quoted}': {{ '{quoted}': relu }}"))
+    assert drawn_text(tmp_path / "Net.svg").count(label) == 2
+
+
+@pytest.mark.parametrize(
+    ("arguments", "code", "cause"),
+    [
+        (["check", "vgg61"], 1, "did you mean 'vgg16'"),
+        (["analyze", "."], 1, "is a folder"),
+        (["analyze", "vgg16", "--set", "clases=3"], 1, "did you mean 'classes'"),
+        (["analyze", "vgg16", "--set", "classes"], 2, "NAME=VALUE"),
+        (["analyze", "vgg16", "--input", "3x8x8"], 1, "its input 512x1x1 has only 1"),
+        (["analyze", "vgg16", "--network", "VG16"], 1, "did you mean 'VGG16'"),
+        (["check", "vgg16", "--set", "train.optimizer.wd=0"], 1, "no setting 'wd'"),
+        (["compile", "vgg16", "-o", "mine.arch"], 1, "names a spec"),
+        (["graph", "vgg16", "-o", "a.jpg"], 2, ".svg"),
+        (["graph", "expnet", "--block", "nt"], 1, "did you mean 'NT'"),
+        (["train", "vgg16"], 2, "--data"),
+        (["train", "vgg16", "--data", "cifar"], 1, "did you mean 'cifar10'"),
+        (["train", "vgg16", "--data", "shapes", "--device", "gpu"], 1, "no device 'gpu'"),
+        (["train", "--resume", "x", "--epochs", "3"], 2, "takes no --epochs"),
+        (["eval", "."], 1, "not a run folder"),
+    ],
+)
+def test_mistakes_name_their_cause(cli, arguments, code, cause):
+    assert cause in cli(*arguments, code=code).output
+
+
+def test_bench(cli, net, monkeypatch):
+    from archdsl import bench
+
+    monkeypatch.setattr(bench, "LEAST_SECONDS", 0)
+    monkeypatch.setattr(bench, "TURN_SECONDS", 0)
+    path = net("conv(8, 3, padding = 1) -> batchnorm -> relu")
+    result = json.loads(cli("bench", path, "--batch", 4, "--json").stdout)
+    assert list(result["training"]) == list(result["inference"]) == ["archdsl", "eager", "channels-last"]
+    assert result["inference"]["eager"]["peak_bytes"] >= 2 * 4 * 8 * 8 * 8 * 4
+    assert result["rewrites"] == {"fused batch norm": 1, "fast convolution": 1}
+    assert "fastest peer" in cli("bench", path).stdout

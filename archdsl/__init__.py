@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any
 from .diagnostics import ArchError
 
 if TYPE_CHECKING:
-    from .api import analyze, load, resume, train
+    from .api import analyze, from_module, load, resume, train
 
-__all__ = ["ArchError", "analyze", "load", "resume", "train"]
+__all__ = ["ArchError", "analyze", "from_module", "load", "resume", "train"]
 
 
 def __getattr__(name: str) -> Any:

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from .training.run import Run
 
 Location = str | PathLike[str]
+NOTEBOOK_ROWS = 60
 
 
 def is_run(spec: Location) -> bool:
@@ -50,9 +51,23 @@ def load(spec: Location, /, *, optimize: bool = False, network: str | None = Non
     return model
 
 
-def analyze(spec: Location, /, *, network: str | None = None, **parameters: Any) -> analysis.Report:
+class Report(analysis.Report):
+    """In a notebook, it shows itself as a diagram and a table."""
+
+    def _repr_html_(self) -> str:
+        from base64 import b64encode
+
+        from .emit.dot import dot_source, render
+        from .emit.table import html_table
+
+        depth = next(depth for depth in (None, 3, 2, 1) if depth == 1 or len(self.rows(depth)) <= NOTEBOOK_ROWS)
+        picture = b64encode(render(dot_source(self.network), "svg")).decode()
+        return f'<img alt="diagram" src="data:image/svg+xml;base64,{picture}">{html_table(self, depth, 1)}'
+
+
+def analyze(spec: Location, /, *, network: str | None = None, **parameters: Any) -> Report:
     """Shapes, parameters, MACs and receptive fields, without importing torch."""
-    return analysis.analyze(elaborate(spec, parameters, network).network)
+    return Report(elaborate(spec, parameters, network).network)
 
 
 def train(
@@ -86,3 +101,13 @@ def resume(run: Location, /, data: Any = None, **options: Any) -> "Run":
     from .training import launch
 
     return launch.resume(run, data, **options)
+
+
+def from_module(model: "nn.Module", input: Sequence[int] | Mapping[str, Sequence[int]], name: str | None = None) -> str:
+    """A spec with the same function and `state_dict` keys as `model`, checked against it.
+
+    `input` is a shape without the batch axis, or a dict of them in the order of `forward`'s arguments.
+    """
+    from . import importer
+
+    return importer.from_module(model, input, name)

@@ -28,23 +28,28 @@ Work = Callable[[], object]
 
 
 class Contender(NamedTuple):
-    model: Callable[[Tensor], Tensor]
+    model: Callable[..., Any]
     module: nn.Module  # holds the weights
-    x: Tensor
+    inputs: list[Tensor]
 
 
-def contenders(plain: nn.Module, ours: nn.Module, x: Tensor, compiles: bool) -> dict[str, Contender]:
+def contenders(plain: nn.Module, ours: nn.Module, inputs: list[Tensor], compiles: bool) -> dict[str, Contender]:
     """Ours, and each way to run a copy of `plain`."""
 
     def peer(layout: torch.memory_format, mode: str | None = None) -> Contender:
         module = copy.deepcopy(plain).to(memory_format=layout)  # type: ignore[call-overload]
-        return Contender(torch.compile(module, mode=mode) if mode else module, module, x.clone(memory_format=layout))
+        return Contender(
+            torch.compile(module, mode=mode) if mode else module,
+            module,
+            [x.clone(memory_format=layout) for x in inputs],
+        )
 
-    best = torch.channels_last if x.dim() == 4 else torch.preserve_format
-    found = {OURS: Contender(ours, ours, x), "eager": peer(torch.preserve_format)}
-    if x.dim() == 4:
+    are_images = all(x.dim() == 4 for x in inputs) and all(p.dim() != 5 for p in plain.parameters())
+    best = torch.channels_last if are_images else torch.preserve_format
+    found = {OURS: Contender(ours, ours, inputs), "eager": peer(torch.preserve_format)}
+    if are_images:
         found["channels-last"] = peer(best)
-    modes = ("default", "reduce-overhead", "max-autotune") if x.is_cuda else ("default",)
+    modes = ("default", "reduce-overhead", "max-autotune") if inputs[0].is_cuda else ("default",)
     for mode in modes if compiles else ():
         found["torch.compile" + f" {mode}" * (mode != "default")] = peer(best, mode)
     return found
@@ -52,32 +57,32 @@ def contenders(plain: nn.Module, ours: nn.Module, x: Tensor, compiles: bool) -> 
 
 def training_step(contender: Contender, precision: str, captures: bool = False) -> Work:
     """Forward, backward and a fused optimiser. The rate is tiny, so that no contender's weights blow up."""
-    model, module, x = contender
+    model, module, inputs = contender
     optimizer = torch.optim.SGD(module.parameters(), 1e-5, momentum=0.9, nesterov=True, weight_decay=1e-4, fused=True)
 
-    def step(x: Tensor) -> None:
-        with autocast(x.device, precision):
-            y = model(x)
+    def step(*inputs: Tensor) -> None:
+        with autocast(inputs[0].device, precision):
+            y = tuning.joined(model(*inputs))
         (y.float() - 1).square().mean().backward()
         optimizer.step()
         optimizer.zero_grad()
 
     module.train()
-    run = Captured(step, len(x)) if captures else step
-    return lambda: run(x)
+    run = Captured(step, len(inputs[0])) if captures else step
+    return lambda: run(*inputs)
 
 
 def inference_step(contender: Contender, precision: str, captures: bool = False) -> Work:
-    model, module, x = contender
+    model, module, inputs = contender
 
     @torch.no_grad()
-    def step(x: Tensor) -> None:
-        with autocast(x.device, precision):
-            model(x)
+    def step(*inputs: Tensor) -> None:
+        with autocast(inputs[0].device, precision):
+            model(*inputs)
 
     module.eval()
-    run = Captured(step, len(x)) if captures else step
-    return lambda: run(x)
+    run = Captured(step, len(inputs[0])) if captures else step
+    return lambda: run(*inputs)
 
 
 def race(works: Mapping[str, Work], device: torch.device) -> dict[str, float]:
@@ -112,7 +117,7 @@ def peak_bytes(work: Work, device: torch.device) -> int:
 
 def measure(found: Mapping[str, Contender], mode: str, precision: str) -> dict[str, dict[str, float]]:
     """Each contender's figures for "training" or "inference"."""
-    step, x = training_step if mode == "training" else inference_step, found[OURS].x
+    step, x = training_step if mode == "training" else inference_step, found[OURS].inputs[0]
     works = {name: step(contender, precision, name == OURS and x.is_cuda) for name, contender in found.items()}
     seconds = race(works, x.device)
     if x.is_cuda:  # a replayed graph allocates nothing, so look at the step that it holds
@@ -139,14 +144,14 @@ def benchmark(network: Network, batch: int, precision: str, device_name: str | N
     with advising_on_memory(batch):
         plain = build(network).to(device)
         ours = optimized(copy.deepcopy(plain), network, replayed=device.type == "cuda")
-        x = torch.randn(batch, *network.input_shape.dims, device=device)
+        inputs = [torch.randn(batch, *network.shapes[tensor].dims, device=device) for tensor in network.inputs.values()]
         try:
-            problem, trains = disagreement(ours, x), bool(list(plain.parameters()))
+            problem, trains = disagreement(ours, *inputs), bool(list(plain.parameters()))
         except ValueError:  # a batch norm can't train on one value a channel
-            problem, trains = disagreement(ours.eval(), x), False
+            problem, trains = disagreement(ours.eval(), *inputs), False
         if problem:
             raise error("fast-path", f"the fast path disagrees with the plain module: {problem}")
-        found = contenders(plain, ours, x, compiles)
+        found = contenders(plain, ours, inputs, compiles)
         modes = {mode: measure(found, mode, precision) for mode in ["training"] * trains + ["inference"]}
     path = fast_path_of(ours)
     return {

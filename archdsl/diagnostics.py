@@ -31,12 +31,17 @@ class Span(NamedTuple):
     def text(self) -> str:
         return self.source.text[self.start : self.end]
 
+    @property
+    def source_line(self) -> str:
+        end = self.source.text.find("\n", self.start)
+        return self.source.text[self.start - self.column + 1 : None if end < 0 else end]
+
     def __str__(self) -> str:
         return f"{self.source.name}:{self.line}:{self.column}"
 
     def excerpt(self) -> list[str]:
         """The span's first line, with carets under the span."""
-        line = self.source.text[self.start - self.column + 1 :].partition("\n")[0].replace("\t", " ")
+        line = self.source_line.replace("\t", " ")
         skipped = max(0, self.column - 100)
         line, indent = line[skipped : skipped + 160], self.column - 1 - skipped
         carets = "^" * max(1, min(self.end - self.start, len(line) - indent))
@@ -49,7 +54,7 @@ class Diagnostic(NamedTuple):
     message: str
     span: Span | None = None
     hint: str | None = None
-    severity: Literal["error", "warning"] = "error"
+    severity: Literal["error", "warning", "advice"] = "error"
     notes: tuple[str, ...] = ()
 
     def __str__(self) -> str:

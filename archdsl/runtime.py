@@ -7,15 +7,20 @@ from collections import OrderedDict
 from types import ModuleType
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from .emit.pytorch import pytorch_source
-from .ir import Network
+from .ir import MAIN, Network
 
 
 def build(network: Network) -> nn.Module:
     """A new instance of the class that `archdsl compile` prints."""
     return getattr(run_source(pytorch_source(network)), network.name)()
+
+
+def main_output(outputs: Any) -> Tensor:
+    """A module with side outputs returns a dict."""
+    return outputs[MAIN] if isinstance(outputs, dict) else outputs
 
 
 def run_source(source: str) -> ModuleType:

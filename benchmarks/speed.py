@@ -74,7 +74,7 @@ def measure(case: Case, mode: str, batch: int, precision: str, device: torch.dev
         torch.testing.assert_close(ours(x), plain(x), rtol=1e-2, atol=1e-3)
     if mode == "training" and (problem := disagreement(ours.train(), x)):
         raise click.ClickException(f"{case.title}: {problem}")
-    return bench.measure(bench.contenders(plain, ours, x, compiles), mode, precision)
+    return bench.measure(bench.contenders(plain, ours, [x], compiles), mode, precision)
 
 
 @click.command()

@@ -1,17 +1,16 @@
 import os
+import random
 
 import pytest
+import torch
 from click.testing import CliRunner
 
 from archdsl.cli import main
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("cuda"):
-        import torch
-
-        if not torch.cuda.is_available():
-            pytest.skip("needs an NVIDIA GPU")
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("needs an NVIDIA GPU")
 
 
 @pytest.fixture(autouse=True)
@@ -52,14 +51,13 @@ def cli():
 @pytest.fixture
 def always_fast(monkeypatch):
     """Takes our own kernels at every choice, where timing would often pick PyTorch's for such small tensors."""
-    import random
-
     from archdsl.optimize import fused, products, tuning
 
     def choose(key, device, trials, margin=None):
         if key.startswith("network"):
             return "fast"
-        names = list(trials())
+        with torch.random.fork_rng():
+            names = list(trials())
         if key.startswith("precision"):
             return "float32"
         return random.Random(key).choice([name for name in names if not name.startswith("torch")] or names)

@@ -1,6 +1,7 @@
 import pytest
 import torch
 from random_specs import random_spec
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 import archdsl
@@ -37,7 +38,12 @@ def test_published_receptive_fields():
     ("steps", "input", "expected"),
     [
         ("a: linear(4, bias = false) -> reuse a", "4", {"parameters": 16, "macs": 32}),
-        ("conv(32, 3, dilation = 2, groups = 32, bias = false)", "32x16x16", {"output": (32, 12, 12), "parameters": 288, "macs": 41_472}),
+        (
+            "conv(32, 3, dilation = 2, groups = 32, bias = false)",
+            "32x16x16",
+            {"output": (32, 12, 12), "parameters": 288, "macs": 41_472},
+        ),
+        ("conv_transpose(1, 2, stride = 2)", "3x2x2", {"macs": 48}),
         ("linear(256)", "22528x64", {"macs": 369_098_752}),
         ("add [conv(4, 3, padding = 1), conv(4, 5, padding = 2)]", "4x8x8", {"size": (5, 5)}),
         ("conv(4, 3, dilation = 2, padding = 2)", "4x8x8", {"size": (5, 5), "center": (0.5, 0.5)}),
@@ -54,11 +60,15 @@ def test_cases_that_other_tools_get_wrong(net, steps, input, expected):
 
 
 def assert_equals_pytorch(path):
-    report, model = archdsl.analyze(path), archdsl.load(path).eval()
-    with FlopCounterMode(display=False) as counter:
-        y = model(torch.randn(1, *report.input))
-    measured = y.shape[1:], sum(p.numel() for p in model.parameters()), counter.get_total_flops() // 2
-    assert (report.output, report.parameters, report.macs) == measured
+    report, model = archdsl.analyze(path), archdsl.load(path)
+    with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
+        y = model(torch.randn(2, *report.input))
+    stored = (sum(tensor.numel() for tensor in tensors) for tensors in (model.parameters(), model.buffers()))
+    assert (report.output, report.parameters, report.buffers, report.macs) == (
+        y.shape[1:],
+        *stored,
+        counter.get_total_flops() // 4,
+    )
 
 
 @pytest.mark.parametrize("seed", range(40))
@@ -67,14 +77,44 @@ def test_random_specs_cost_what_pytorch_counts(spec, seed):
 
 
 USES = {
-    "conv": ["conv(6, 3, stride = 2, padding = 2, dilation = 2, groups = 2)", "conv(3, 2, padding = 'same', bias = false)"],
+    "conv": [
+        "conv(6, 3, stride = 2, padding = 2, dilation = 2, groups = 2)",
+        "conv(3, 2, padding = 'same', bias = false)",
+        "conv(2, 3, 2, 'causal')",
+    ],
     "linear": ["flatten -> linear(3)", "linear(2, bias = false)"],
     "maxpool": ["maxpool(3, 2, 1, ceil_mode = true)", "maxpool(2, padding = 'same')"],
     "avgpool": ["avgpool(2, ceil_mode = true)", "avgpool(2, 1, 'same')"],
     "mean": ["mean(axis = -1)", "mean(keep = 0, keepdim = true)"],
-    "scale": ["scale(2)"],
+    "conv_transpose": [
+        "conv_transpose(6, 3, 2, 1, output_padding = 1, groups = 2)",
+        "conv_transpose(2, 2, 3, dilation = 2)",
+    ],
+    "upsample": ["upsample(2)", "upsample(size = 7, mode = 'linear', align_corners = true)"],
+    "pad": ["pad(1)", "pad([[0, 2]] * len(size), 'reflect')", "pad(2, 'circular')"],
+    "param": ["p: param([2, 3], std = 1)", "mul [identity, p: param([1] + shape, 1, learn = false)]"],
+    "reshape": ["reshape(2, -1)", "reshape([-1])"],
+    "permute": ["permute(reversed(range(len(shape))))"],
+    "layernorm": ["layernorm", "layernorm(axis = 0, bias = false)", "layernorm(axis = [-2, -1])"],
+    "attention": ["tokens -> attention(2)", "tokens -> attention(1, bias = false)"],
+    "attend": ["tokens -> reshape(2, -1, 2) -> attend [identity, tanh, linear(3)]"],
+    "matmul": ["tokens -> matmul [identity, permute(1, 0)]"],
+    "select": ["select(-1)", "select(1, axis = 1)"],
+    "slice": ["slice(1, 3)", "slice(step = 2, axis = -1)"],
+    "split": ["split(2, 1)"],
+    "dropout": ["dropout", "dropout(0.1, maps = true)"],
+    "prelu": ["prelu", "prelu(per_channel = true)"],
+    "instancenorm": ["instancenorm", "instancenorm(affine = true)"],
+    **{name: [f"{name}(keep = 0)"] for name in ("sum", "amax")},
+    **{
+        name: [f"if len(size) == 2 {{ slice(0, 4, axis = 1) -> {name}(2) }}"]
+        for name in ("pixel_shuffle", "pixel_unshuffle")
+    },
+    **{name: [f"{name}(2)"] for name in "scale shift pow groupnorm local_response_norm channel_shuffle".split()},  # noqa: SIM905
+    **{name: [f"{name}(3)"] for name in ("adaptive_avgpool", "adaptive_maxpool")},
+    "droppath": ["droppath(0.5)"],
     "weighted_sum": ["weighted_sum [identity, global_avgpool]"],
-    **{name: [f"{name} [identity, tanh]"] for name in ("add", "mul", "concat", "stack")},
+    **{name: [f"{name} [identity, tanh]"] for name in ("add", "mul", "sub", "div", "maximum", "concat", "stack")},
 }
 
 

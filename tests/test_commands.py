@@ -17,7 +17,14 @@ def test_bundled_specs_check_clean_and_are_listed(cli):
 def test_check_json(cli, net):
     path = net("a: conv(4, 1)\n  @in -> rleu")
     assert json.loads(cli("check", path, "--json", code=1).stdout) == [
-        {"file": str(path), "line": 4, "column": 10, "severity": "error", "code": "unknown-name", "message": "'rleu' is not defined; did you mean 'relu'?"}
+        {
+            "file": str(path),
+            "line": 4,
+            "column": 10,
+            "severity": "error",
+            "code": "unknown-name",
+            "message": "'rleu' is not defined; did you mean 'relu'?",
+        }
     ]
 
 
@@ -39,13 +46,20 @@ def test_depth_adds_blocks_up(cli):
 
 @pytest.mark.parametrize("command", ["check", "analyze", "compile", "graph"])
 def test_the_compiler_needs_no_torch(command):
-    result = subprocess.run([sys.executable, "-X", "importtime", "-m", "archdsl", command, "expnet"], capture_output=True, text=True, check=True)
+    result = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "archdsl", command, "expnet"],
+        capture_output=True,
+        text=True,
+        check=True,
+    )
     imported = {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
     assert "lark" in imported
     assert not imported & {"torch", "numpy"}
 
 
-@pytest.mark.parametrize(("file", "start"), [("a.png", b"\x89PNG"), ("a.pdf", b"%PDF"), ("a.dot", b"digraph"), ("a.svg", b"<?xml")])
+@pytest.mark.parametrize(
+    ("file", "start"), [("a.png", b"\x89PNG"), ("a.pdf", b"%PDF"), ("a.dot", b"digraph"), ("a.svg", b"<?xml")]
+)
 def test_diagram_formats(cli, tmp_path, file, start):
     cli("graph", "expnet", "-o", file)
     assert (tmp_path / file).read_bytes().startswith(start)

@@ -7,10 +7,12 @@ import archdsl
 from archdsl.export import export
 
 
-@pytest.mark.parametrize(("name", "parameters"), [("vgg11", {"input": (3, 32, 32), "norm": True}), ("expnet", {"depth": 0.2})])
+@pytest.mark.parametrize(
+    ("name", "parameters"), [("vgg11", {"input": (3, 32, 32), "norm": True}), ("expnet", {"depth": 0.2})]
+)
 def test_onnxruntime_gives_the_modules_outputs(tmp_path, name, parameters):
     model, x = shake(archdsl.load(name, **parameters)), torch.randn(5, 3, 32, 32)
-    export(model, (3, 32, 32), tmp_path / "net.onnx")
+    export(model, {"x": (3, 32, 32)}, tmp_path / "net.onnx")
     found = onnxruntime.InferenceSession(tmp_path / "net.onnx").run(None, {"input": x.numpy()})[0]
     torch.testing.assert_close(torch.from_numpy(found), model(x), rtol=1e-3, atol=1e-4)
 
@@ -26,5 +28,5 @@ def test_a_wrong_export_is_not_kept(tmp_path):
             return x + torch.randn_like(x)
 
     with pytest.raises(archdsl.ArchError, match="differ"):
-        export(Noisy(), (4,), tmp_path / "net.pt2")
+        export(Noisy(), {"x": (4,)}, tmp_path / "net.pt2")
     assert not list(tmp_path.glob("*pt2*"))

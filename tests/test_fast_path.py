@@ -48,7 +48,8 @@ def test_random_specs_keep_outputs_gradients_and_statistics(spec, always_fast, s
     assert_matches_plain(fast, plain, x)
     assert_matches_plain(fast.eval(), plain.eval(), x)
     with torch.no_grad():
-        assert gap([fast(x)], [plain(x)]) < 1e-4
+        for each in (x, -x, 2 * x):  # the second is recorded, and the third replayed
+            assert gap([fast(each)], [plain(each)]) < 1e-4
 
 
 @pytest.mark.parametrize(
@@ -185,6 +186,31 @@ def test_a_changed_module_takes_the_plain_path(expnet, change):
         change(model)
     assert not takes_fast_path(fast, x)
     assert gap([fast(x)], [plain(x)]) < 1e-4
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@pytest.mark.parametrize("mixed", [False, True])
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: model.stem.weight.data.neg_(),
+        lambda model: model.head[3].weight.data.neg_(),
+        lambda model: setattr(model.stem.weight, "data", -model.stem.weight),
+        lambda model: setattr(model.head[0], "running_var", 9 * model.head[0].running_var),
+        lambda model: model.head[0].train(),
+        lambda model: model.head[2].register_forward_hook(lambda module, inputs, output: -output),
+    ],
+)
+def test_a_replay_never_goes_stale(expnet, mode, mixed, change):
+    fast, plain, x = expnet[0].eval(), expnet[1].eval(), expnet[2]
+    with mode(), torch.autocast("cpu", enabled=mixed):
+        before = [fast(x) for _ in range(3)][-1]
+        assert any(fast_path_of(fast).recordings.values())
+        with torch.inference_mode(False), torch.no_grad():
+            change(fast)
+            change(plain)
+        torch.clear_autocast_cache()
+        assert gap([fast(x)], [plain(x)]) < 0.03 < gap([fast(x)], [before])
 
 
 def test_weights_of_the_wrong_kind_never_reach_a_kernel(expnet):

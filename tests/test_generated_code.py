@@ -32,17 +32,27 @@ def assert_same_function(ours, theirs, x):
 
 
 @pytest.mark.parametrize("kind", [1, 2])
-@pytest.mark.parametrize(("growth", "depth", "units"), [(24, 1, (6, 10, 8, 6)), (7, 0.5, (3, 5, 4, 3)), (4, 1.5, (9, 15, 12, 9))])
+@pytest.mark.parametrize(
+    ("growth", "depth", "units"), [(24, 1, (6, 10, 8, 6)), (7, 0.5, (3, 5, 4, 3)), (4, 1.5, (9, 15, 12, 9))]
+)
 def test_expnet_equals_the_hand_written_one(kind, growth, depth, units):
     ours = archdsl.load("expnet", unit=f"FeaPro{kind}", growth=growth, depth=depth)
     assert_same_function(ours, plain_networks.expnet(growth, units, kind=kind), torch.randn(2, 3, 32, 32))
 
 
-@pytest.mark.parametrize(("name", "convs"), [("vgg11", (1, 1, 2, 2, 2)), ("vgg13", (2,) * 5), ("vgg16", (2, 2, 3, 3, 3)), ("vgg19", (2, 2, 4, 4, 4))])
+@pytest.mark.parametrize(
+    ("name", "convs"),
+    [("vgg11", (1, 1, 2, 2, 2)), ("vgg13", (2,) * 5), ("vgg16", (2, 2, 3, 3, 3)), ("vgg19", (2, 2, 4, 4, 4))],
+)
 @pytest.mark.parametrize("norm", [False, True])
 def test_each_vgg_equals_the_hand_written_one_with_its_keys(name, convs, norm):
-    config = [entry for width, count in zip((64, 128, 256, 512, 512), convs, strict=True) for entry in [*[width] * count, "M"]]
-    ours, theirs = archdsl.load(name, input=(3, 32, 32), classes=10, norm=norm), plain_networks.VGG(config, 32, 10, norm=norm)
+    config = [
+        entry for width, count in zip((64, 128, 256, 512, 512), convs, strict=True) for entry in [*[width] * count, "M"]
+    ]
+    ours, theirs = (
+        archdsl.load(name, input=(3, 32, 32), classes=10, norm=norm),
+        plain_networks.VGG(config, 32, 10, norm=norm),
+    )
     assert list(ours.state_dict()) == list(theirs.state_dict())
     assert_same_function(ours, theirs, torch.randn(2, 3, 32, 32))
 
@@ -63,7 +73,9 @@ def test_generated_code_passes_ruff(tmp_path, spec):
     for path in paths:
         (tmp_path / f"{path.stem}.py").write_text(pytorch_source(elaborate(path).network))
     for command in (["check"], ["format", "--diff", "expnet.py", "vgg16.py"]):
-        result = subprocess.run([sys.executable, "-m", "ruff", *command, "--isolated"], capture_output=True, text=True, check=False)
+        result = subprocess.run(
+            [sys.executable, "-m", "ruff", *command, "--isolated"], capture_output=True, text=True, check=False
+        )
         assert result.returncode == 0, result.stdout
 
 
@@ -76,7 +88,9 @@ def test_the_module_follows_the_ir_layer_by_layer(spec, seed):
     with torch.no_grad():
         for layer in layers_of(network.body):
             expression = op_of(layer, network).expression(*(f"v[{tensor}]" for tensor in layer.inputs))
-            values[layer.output] = eval(expression, names) if expression else model.get_submodule(layer.name)(values[layer.inputs[0]])
+            values[layer.output] = (
+                eval(expression, names) if expression else model.get_submodule(layer.name)(values[layer.inputs[0]])
+            )
             assert values[layer.output].shape[1:] == network.shapes[layer.output].dims
         assert gap([model(values[0])], [values[network.body.output]]) < 1e-6
 
@@ -91,8 +105,14 @@ def test_the_module_follows_the_ir_layer_by_layer(spec, seed):
         ("a: tanh -> g: { add [identity, @in] }", lambda m, x: x.tanh() + x),
         ("c: conv(4, 3) -> reuse c", lambda m, x: m.c(m.c(x))),
         ("add [if false { tanh }, {}]", lambda m, x: 2 * x),
-        ("scale(-1) -> maxpool(2, stride = 1, padding = 'same') -> mean(keep = [1, 2])", lambda m, x: F.max_pool2d(F.pad(-x, (0, 1, 0, 1), value=-9), 2, 1).mean(1)),
-        ("torch: tanh -> nn: tanh -> F: sigmoid -> x: relu -> self: add [@torch, @nn, @F, @x]", lambda m, x: x.tanh() + x.tanh().tanh() + 2 * x.tanh().tanh().sigmoid()),
+        (
+            "scale(-1) -> maxpool(2, stride = 1, padding = 'same') -> mean(keep = [1, 2])",
+            lambda m, x: F.max_pool2d(F.pad(-x, (0, 1, 0, 1), value=-9), 2, 1).mean(1),
+        ),
+        (
+            "torch: tanh -> nn: tanh -> F: sigmoid -> x: relu -> self: add [@torch, @nn, @F, @x]",
+            lambda m, x: x.tanh() + x.tanh().tanh() + 2 * x.tanh().tanh().sigmoid(),
+        ),
         ("", lambda m, x: x),
     ],
 )
@@ -112,14 +132,22 @@ def test_any_label_stays_text(net, label):
 
 
 def test_blocks_may_share_a_name_with_python_or_a_helper(net):
-    before = "\n".join(f"block {name} {{ add [identity, conv(4, 1)] }}" for name in ("Add", "nn", "class", "range", "super"))
-    assert archdsl.load(net("Add -> nn -> class -> range -> super", before=before))(torch.randn(1, 4, 8, 8)).shape[1] == 4
+    before = "\n".join(
+        f"block {name} {{ add [identity, conv(4, 1)] }}" for name in ("Add", "nn", "class", "range", "super")
+    )
+    assert (
+        archdsl.load(net("Add -> nn -> class -> range -> super", before=before))(torch.randn(1, 4, 8, 8)).shape[1] == 4
+    )
 
 
 def test_a_loaded_module_is_an_ordinary_one(tmp_path):
     model, x = archdsl.load("expnet", depth=0.2, growth=4).eval(), torch.randn(3, 3, 32, 32)
     assert "self.stage1" in inspect.getsource(model.forward)
-    for twin in (copy.deepcopy(model), torch.compile(model, backend="eager", fullgraph=True), torch.export.export(model, (x,)).module()):
+    for twin in (
+        copy.deepcopy(model),
+        torch.compile(model, backend="eager", fullgraph=True),
+        torch.export.export(model, (x,)).module(),
+    ):
         torch.testing.assert_close(twin(x), model(x))
     (tmp_path / "saved").write_bytes(pickle.dumps((model, x, model(x))))
     check = "import pickle; model, x, y = pickle.load(open('saved', 'rb')); assert model(x).allclose(y, atol=1e-5)"

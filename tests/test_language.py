@@ -10,7 +10,9 @@ from archdsl.ir.recipe import Flip, Sgd, Steps, Translate
 
 
 def weight_names(path, **parameters):
-    return [key.removesuffix(".weight") for key in archdsl.load(path, **parameters).state_dict() if key.endswith("weight")]
+    return [
+        key.removesuffix(".weight") for key in archdsl.load(path, **parameters).state_dict() if key.endswith("weight")
+    ]
 
 
 def errors(path, **overrides):
@@ -28,7 +30,10 @@ def errors(path, **overrides):
         ("repeat 2 { conv(4, 1) }\nif true { conv(4, 1) }\n{ conv(4, 1) }", ["0", "1", "2", "3.0"]),
         ('for i in range(2) { "c{i + 1}": conv(4, 1) }\n@c1 -> reuse c2 -> conv(4, 1)', ["c1", "c2", "2"]),
         ("block: B -> B", ["block.0", "1.0"]),
-        ("add [a: conv(4, 1) -> relu -> conv(4, 1), down: { conv(4, 1) }] -> conv(4, 1)", ["a", "0.0.2", "down.0", "1"]),
+        (
+            "add [a: conv(4, 1) -> relu -> conv(4, 1), down: { conv(4, 1) }] -> conv(4, 1)",
+            ["a", "0.0.2", "down.0", "1"],
+        ),
         ("add [{ a: conv(4, 1) }, add [b: B, conv(4, 1)]]", ["a", "b.0", "0.1.1"]),
         ("m: add [a: conv(4, 1), conv(4, 1)]", ["m.a", "m.1"]),
     ],
@@ -64,7 +69,10 @@ def test_init_schemes_have_their_spread(net):
 
 def test_imports_look_beside_the_file_first(spec):
     spec("block Features { tanh }", "sub/vgg.arch")
-    path = spec("from 'vgg.arch' import Features\nfrom 'expnet.arch' import Project\nnetwork N(input = 4x2x2) { Features -> Project(1) }", "sub/n.arch")
+    path = spec(
+        "from 'vgg.arch' import Features\nfrom 'expnet.arch' import Project\nnetwork N(input = 4x2x2) { Features -> Project(1) }",
+        "sub/n.arch",
+    )
     assert [layer.op for layer in archdsl.analyze(path).layers] == ["tanh", "batchnorm", "relu", "conv"]
 
 
@@ -101,7 +109,12 @@ def test_a_misspelt_config_is_an_error_with_a_suggestion(cli):
 
 def test_every_independent_error_is_reported_and_none_that_follows(net):
     found = errors(net("conv(0, 1)\nconv(channels, 1)\nrepeat 3 { rleu }\nadd [@nope, dropout(2)]\nlinear(2)"))
-    assert [(each.span.line, each.code) for each in found] == [(3, "argument"), (5, "unknown-name"), (6, "unknown-label"), (6, "argument")]
+    assert [(each.span.line, each.code) for each in found] == [
+        (3, "argument"),
+        (5, "unknown-name"),
+        (6, "unknown-label"),
+        (6, "argument"),
+    ]
 
 
 @pytest.mark.parametrize(

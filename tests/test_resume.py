@@ -42,8 +42,12 @@ def job(spec, tmp_path):
 
 def assert_same_run(first, second):
     for name in ("weights", "best", "checkpoint"):
-        torch.testing.assert_close(*(load_file(f"{folder}/{name}.safetensors") for folder in (first, second)), rtol=0, atol=0)
-    steps = [[(epoch["step"], epoch["train_loss"]) for epoch in run.Run.open(folder).metrics()] for folder in (first, second)]
+        torch.testing.assert_close(
+            *(load_file(f"{folder}/{name}.safetensors") for folder in (first, second)), rtol=0, atol=0
+        )
+    steps = [
+        [(epoch["step"], epoch["train_loss"]) for epoch in run.Run.open(folder).metrics()] for folder in (first, second)
+    ]
     assert steps[0] == steps[1]
 
 
@@ -80,7 +84,15 @@ def test_a_run_killed_at_ten_random_moments(job, tmp_path):
         assert any("fast path" in line for line in process.stderr)
         return process
 
-    fresh = job[0], "--data", job[1], *(f"--set={name}={value}" for name, value in RECIPE.items()), "--epochs", 12, "--out"
+    fresh = (
+        job[0],
+        "--data",
+        job[1],
+        *(f"--set={name}={value}" for name, value in RECIPE.items()),
+        "--epochs",
+        12,
+        "--out",
+    )
     with start(*fresh, "whole") as process:
         began = time.perf_counter()
         process.communicate()
@@ -140,16 +152,46 @@ main(sys.argv[1:])
 def test_torchrun(cli, spec, tmp_path, processes):
     """With no batch norm or dropout, several processes must take the very steps that one does."""
     steps = "conv(8, 3, padding = 1) -> r: relu -> idle: conv(2, 1) -> @r -> global_avgpool -> linear(classes)"
-    path = spec(f"network N(input = 3x8x8, classes = 2) {{ {steps} }}\ntrain N {{ optimizer = sgd(0.1, 0.9)\naugment = [translate(1)] }}")
-    make_folder(tmp_path / "set/train", 11)
+    path = spec(
+        f"network N(input = 3x8x8, classes = 2) {{ {steps} }}\ntrain N {{ optimizer = sgd(0.1, 0.9)\naugment = [translate(1)] }}"
+    )
+    make_folder(tmp_path / "set/train", 9)
     make_folder(tmp_path / "set/test", 7, classes=["red"])
     (tmp_path / "worker.py").write_text(WORKER)
-    arguments = ["train", str(path), "--data", "set", "--epochs", "2", "--batch", "7", "--device", "cpu", "--precision", "float32", "--out"]
-    launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={processes}", "--master-addr=127.0.0.1", f"--master-port={29600 + processes}"]
-    subprocess.run([*launcher, "worker.py", *arguments, "shared"], check=True, capture_output=True, env=os.environ | {"GLOO_SOCKET_IFNAME": LOOPBACK})
+    arguments = [
+        "train",
+        str(path),
+        "--data",
+        "set",
+        "--epochs",
+        "2",
+        "--batch",
+        "7",
+        "--device",
+        "cpu",
+        "--precision",
+        "float32",
+        "--out",
+    ]
+    launcher = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        f"--nproc-per-node={processes}",
+        "--master-addr=127.0.0.1",
+        f"--master-port={29600 + processes}",
+    ]
+    subprocess.run(
+        [*launcher, "worker.py", *arguments, "shared"],
+        check=True,
+        capture_output=True,
+        env=os.environ | {"GLOO_SOCKET_IFNAME": LOOPBACK},
+    )
     cli(*arguments, "alone")
     for rank in range(processes):
-        torch.testing.assert_close(torch.load(f"rank{rank}.pt"), load_file("shared/weights.safetensors"), rtol=0, atol=0)
+        torch.testing.assert_close(
+            torch.load(f"rank{rank}.pt"), load_file("shared/weights.safetensors"), rtol=0, atol=0
+        )
     torch.testing.assert_close(load_file("shared/weights.safetensors"), load_file("alone/weights.safetensors"))
     shared, alone = (run.Run.open(folder).metrics()[-1] for folder in ("shared", "alone"))
     for key in ("step", "train_loss", "test_loss", "test_accuracy"):

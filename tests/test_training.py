@@ -73,12 +73,24 @@ def test_a_newer_format_is_refused(train):
 @pytest.mark.parametrize("optimize", [False, True])
 @pytest.mark.parametrize("accumulate", [1, 3])
 def test_the_trainer_equals_a_plain_loop(spec, always_fast, optimize, accumulate):
-    path = spec("network N(input = 2x4x4, classes = 3) { a: conv(5, 3, padding = 1) -> relu -> flatten -> b: linear(classes) }")
+    path = spec(
+        "network N(input = 2x4x4, classes = 3) { a: conv(5, 3, padding = 1) -> relu -> flatten -> b: linear(classes) }"
+    )
     x, y = torch.randn(13, 2, 4, 4), torch.arange(13) % 3
     recipe = {"optimizer": "sgd(0.1, 0.9, true, 0.01)", "schedule": "steps([50%])", "clip": 0.5, "label_smoothing": 0.1}
     recipe |= {"normalize": "none", "lr_scale": {"a": 0.5}, "accumulate": accumulate, "average": 0.2}
     data = (TensorDataset(x, y),) * 2
-    run = archdsl.train(path, data, epochs=4, batch=13, seed=5, optimize=optimize, device="cpu", precision="float32", set={f"train.{k}": v for k, v in recipe.items()})
+    run = archdsl.train(
+        path,
+        data,
+        epochs=4,
+        batch=13,
+        seed=5,
+        optimize=optimize,
+        device="cpu",
+        precision="float32",
+        set={f"train.{k}": v for k, v in recipe.items()},
+    )
     torch.manual_seed(5)
     model = archdsl.load(path)
     groups = [{"params": model.a.parameters(), "lr": 0.05}, {"params": model.b.parameters()}]
@@ -126,17 +138,36 @@ def test_fine_tuning(cli, train, tmp_path):
         train(two, pretrained=str(first.folder))
     with pytest.raises(ArchError, match="did you mean 'head'"):
         train(two, pretrained=str(first.folder), reset="haed")
-    result = cli("train", "tiny.arch", "--data", two, "--pretrained", first.folder, "--reset", "head", "--set", "train.freeze=['body']", "--out", "second")
+    result = cli(
+        "train",
+        "tiny.arch",
+        "--data",
+        two,
+        "--pretrained",
+        first.folder,
+        "--reset",
+        "head",
+        "--set",
+        "train.freeze=['body']",
+        "--out",
+        "second",
+    )
     assert "afresh: head.weight, head.bias" in result.stderr
     second = load_file("second/weights.safetensors")
     assert all(second[key].equal(value) for key, value in first.weights().items() if key.startswith("body"))
-    assert json.loads((tmp_path / "second/run.json").read_text())["preprocessing"] == first.record.preprocessing.model_dump(mode="json")
+    assert json.loads((tmp_path / "second/run.json").read_text())[
+        "preprocessing"
+    ] == first.record.preprocessing.model_dump(mode="json")
 
 
 def test_a_weights_file_is_never_unpickled(train, tmp_path):
     weights = train(epochs=1).weights()
     torch.save({"state_dict": {f"module.{key}": value for key, value in weights.items()}}, "wrapped.pt")
-    assert train(epochs=1, pretrained="wrapped.pt", set={"train.freeze": ["head"]}).weights()["head.bias"].equal(weights["head.bias"])
+    assert (
+        train(epochs=1, pretrained="wrapped.pt", set={"train.freeze": ["head"]})
+        .weights()["head.bias"]
+        .equal(weights["head.bias"])
+    )
     torch.save({"anything": tmp_path}, "object.pt")
     with pytest.raises(ArchError, match="isn't safe"):
         train(pretrained="object.pt")

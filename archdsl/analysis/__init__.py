@@ -1,7 +1,7 @@
 """What can be known of a network without running it."""
 
-from .lints import lint
+from .advice import advise
 from .receptive_field import ReceptiveField
-from .report import Report, Row, analyze
+from .report import Report, Row
 
-__all__ = ["ReceptiveField", "Report", "Row", "analyze", "lint"]
+__all__ = ["ReceptiveField", "Report", "Row", "advise"]

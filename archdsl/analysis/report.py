@@ -1,13 +1,14 @@
-"""Shapes, parameters, MACs and receptive fields, by layer and by block."""
+"""Shapes, parameters, MACs, memory and receptive fields, by layer and by block."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from ..ir import Layer, Merge, Network, Step, layers_of, steps_of
+from ..ir import Layer, Merge, Network, Output, Step, layers_of, steps_of
 from ..ops import op_of
+from .memory import FLOAT, Lifetimes, Memory
 from .receptive_field import Reach, ReceptiveField, advance
 
-BYTES_PER_VALUE = 4
+SUMS = ("parameters", "buffers", "macs", "output_bytes", "kept_bytes")
 
 
 class Row(NamedTuple):
@@ -16,10 +17,12 @@ class Row(NamedTuple):
     path: str
     op: str
     output: tuple[int, ...]
-    parameters: int  # 0 where the weights were counted at an earlier use
-    macs: int
     receptive_field: ReceptiveField | None
-    output_bytes: int  # in float32; for a block, the outputs of all its layers
+    parameters: int  # this and `buffers` are 0 where the weights were counted at an earlier use
+    buffers: int
+    macs: int
+    output_bytes: int  # in float32
+    kept_bytes: int  # what training keeps for the backward pass
 
     def to_json(self) -> dict[str, object]:
         field = self.receptive_field and self.receptive_field.to_json()
@@ -27,64 +30,67 @@ class Row(NamedTuple):
 
 
 class Report:
-    def __init__(self, network: Network, rows: dict[int, Row], fields: list[ReceptiveField | None]) -> None:
-        self.network, self._rows, self._fields = network, rows, fields
-        self.name = network.name
-        self.input, self.output = network.input_shape.dims, network.output_shape.dims
-        self.layers = list(rows.values())
+    def __init__(self, network: Network) -> None:
+        self.network, self.name = network, network.name
+        inputs = {name: network.shapes[tensor].dims for name, tensor in network.inputs.items()}
+        self.input: Any = inputs if len(inputs) > 1 else network.input_shape.dims
+        self.output = network.output_shape.dims
+        layers = list(layers_of(network.body))
+        self.ops = {layer.output: op_of(layer, network) for layer in layers}
+        self._lifetimes = Lifetimes(network, layers, self.ops)
+        self.reaches = {tensor: Reach.of_input(network.shapes[tensor]) for tensor in network.inputs.values()}
+        self._rows = {}
+        for layer, kept in zip(layers, self._lifetimes.kept, strict=True):
+            op = self.ops[layer.output]
+            self.reaches[layer.output] = advance(op, [(self.reaches[i], network.shapes[i]) for i in layer.inputs])
+            weights = (0, 0) if layer.reused else (op.parameters, op.buffers)
+            costs = *weights, op.macs, 0 if op.is_view else FLOAT * op.shape.values, kept
+            self._rows[layer.output] = Row(layer.name, layer.op, op.shape.dims, self.field(layer.output), *costs)
+        self.layers = list(self._rows.values())
         total = self.row(network.body)
-        self.parameters, self.macs, self.output_bytes = total.parameters, total.macs, total.output_bytes
+        self.parameters, self.buffers, self.macs = total.parameters, total.buffers, total.macs
+
+    def field(self, tensor: int) -> ReceptiveField | None:
+        return self.reaches[tensor].field(self.network.shapes[tensor], self.network.input_shape)
+
+    def memory(self, batch: int = 1) -> Memory:
+        return self._lifetimes.peak(batch)
 
     def row(self, step: Step) -> Row:
-        if isinstance(step, Layer):
+        if type(step) is Layer:
             return self._rows[step.output]
+        if type(step) is Output:
+            return self.row(step.step)
         inner = [self._rows[layer.output] for layer in layers_of(step)]
-        return Row(
-            path=step.name,
-            op=step.layer.op if isinstance(step, Merge) else getattr(step, "block", None) or "group",
-            output=self.network.shapes[step.output].dims,
-            parameters=sum(row.parameters for row in inner),
-            macs=sum(row.macs for row in inner),
-            receptive_field=self._fields[step.output],
-            output_bytes=sum(row.output_bytes for row in inner),
-        )
+        op = step.layer.op if type(step) is Merge else getattr(step, "block", None) or "group"
+        sums = (sum(getattr(row, name) for row in inner) for name in SUMS)
+        return Row(step.name, op, self.network.shapes[step.output].dims, self.field(step.output), *sums)
 
     def rows(self, depth: int | None = None) -> list[Row]:
         """The layers, with whatever lies more than `depth` levels down added up."""
 
         def visit(step: Step, level: int) -> Iterator[Row]:
-            if isinstance(step, Layer) or level == depth:
+            if type(step) is Layer or level == depth:
                 yield self.row(step)
             else:
                 for inner in steps_of(step):
-                    yield from visit(inner, level + 1)
+                    yield from visit(inner, level + (type(step) is not Output))
 
-        return list(visit(self.network.body, 0))
+        return list(visit(self.network.body, 0)) if depth else self.layers
 
-    def to_json(self, depth: int | None = None) -> dict[str, object]:
+    def to_json(self, depth: int | None = None, batch: int = 1) -> dict[str, object]:
+        sides = {side.key: self.network.shapes[side.step.output].dims for side in self.network.side_outputs}
         return {
             "name": self.name,
-            "input": [*self.input],
-            "output": [*self.output],
+            "input": self.input,
+            "output": self.output,
+            "side_outputs": sides,
             "parameters": self.parameters,
+            "buffers": self.buffers,
             "macs": self.macs,
+            "memory": self.memory(batch)._asdict(),
             "layers": [row.to_json() for row in self.rows(depth)],
         }
 
     def __repr__(self) -> str:
         return f"<Report of {self.name}: {self.parameters:,} parameters, {self.macs:,} MACs, {len(self.layers)} layers>"
-
-
-def analyze(network: Network) -> Report:
-    image = network.input_shape
-    reaches = [Reach.of_input(image)] * len(network.shapes)
-    fields = [reaches[0].field(image, image)] * len(network.shapes)
-    rows = {}
-    for layer in layers_of(network.body):
-        op = op_of(layer, network)
-        reach = reaches[layer.output] = advance(op, [(reaches[i], network.shapes[i]) for i in layer.inputs])
-        field = fields[layer.output] = reach.field(op.shape, image)
-        parameters = 0 if layer.reused else op.parameters
-        memory = op.shape.values * BYTES_PER_VALUE
-        rows[layer.output] = Row(layer.name, layer.op, op.shape.dims, parameters, op.macs, field, memory)
-    return Report(network, rows, fields)

@@ -38,7 +38,7 @@ class Choices(NamedTuple):
         return {name: Expression(text) for name, text in self.overrides.items()}
 
 
-def _assignments(context: click.Context, option: click.Parameter, texts: tuple[str, ...]) -> dict[str, str]:
+def assignments(context: click.Context, option: click.Parameter, texts: tuple[str, ...]) -> dict[str, str]:
     pairs = [text.partition("=") for text in texts]
     for name, sign, value in pairs:
         if not (name.strip() and value.strip()):
@@ -54,7 +54,7 @@ def spec_options(command: Callable[..., None]) -> Callable[..., None]:
         "overrides",
         multiple=True,
         metavar="NAME=VALUE",
-        callback=_assignments,
+        callback=assignments,
         help="Set a parameter of the network, or with train.NAME of its recipe. Repeatable.",
     )
     @click.option("--input", "input_size", metavar="3x32x32", help="The input's shape, without the batch axis.")
@@ -74,10 +74,29 @@ def echo_json(value: object) -> None:
     click.echo(json.dumps(value))
 
 
-def save(path: Path, content: bytes) -> None:
+PLOT_FORMATS = ("png", "svg", "pdf")
+
+
+def require_suffix(path: Path | None, formats: tuple[str, ...], option: str) -> str:
+    """The format that `path` asks for; with no path, the first."""
+    kind = path.suffix[1:].lower() if path else formats[0]
+    if kind not in formats:
+        raise click.BadParameter(f"the file must end in one of .{', .'.join(formats)}", param_hint=option)
+    return kind
+
+
+def show(text: str, path: Path | None, is_spec: bool = False) -> None:
+    """Print a result as UTF-8, or save it."""
+    if path:
+        save(path, text.encode(), is_spec)
+    else:
+        click.echo(text.encode(), nl=False)
+
+
+def save(path: Path, content: bytes, is_spec: bool = False) -> None:
     from ..files import replacing
 
-    if path.suffix == ".arch":
+    if path.suffix == ".arch" and not is_spec:
         raise error("file", f"{path} names a spec, and this output is not one")
     try:
         if path.exists() and not path.is_file():  # a device or a pipe, which must not be replaced

@@ -8,7 +8,7 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
-from .options import Choices, echo_json, file_type, json_option, spec_options
+from .options import PLOT_FORMATS, Choices, echo_json, file_type, json_option, require_suffix, show, spec_options
 
 data_dir_option = click.option(
     "--data-dir", metavar="DIR", help="Where named data sets lie. [default: $ARCHDSL_DATA, then the user's cache]"
@@ -83,8 +83,7 @@ def train(spec: str | None, data: str | None, resume: str | None, choices: Choic
 @json_option
 def eval_(run_folder: str, confusion: Path | None, as_json: bool, **options: Any) -> None:
     """Score a trained run: top-1, top-5 and each class."""
-    if confusion and confusion.suffix.lower() not in (".png", ".svg", ".pdf"):
-        raise click.BadParameter("the file must end in .png, .svg or .pdf", param_hint="--confusion")
+    require_suffix(confusion, PLOT_FORMATS, "--confusion")
     from ..emit.table import aligned
     from ..training.hardware import tune_process
     from ..training.inference import evaluate
@@ -145,7 +144,7 @@ def export(spec: str, output: Path, choices: Choices) -> None:
     from ..export import export
 
     program, model = program_and_model(spec, choices.expressions(), choices.network)
-    gap = export(model, program.network.input_shape.dims, output)
+    gap = export(model, {name: program.network.shapes[x].dims for name, x in program.network.inputs.items()}, output)
     note = (
         f"it takes images normalised as {Path(spec, 'run.json')} says" if is_run(spec) else "its weights are untrained"
     )
@@ -186,4 +185,27 @@ def bench(
     click.echo("Rewrites: " + (", ".join(f"{name} ({count})" for name, count in result["rewrites"].items()) or "none"))
 
 
-COMMANDS = (train, eval_, predict, export, bench)
+@click.command("import", epilog="Example: archdsl import torchvision:resnet18 -o resnet18.arch")
+@click.argument("source", metavar="MODEL")
+@click.option("--input", "input_size", metavar="3x32x32", help="The input's shape. [default: a hub model's own]")
+@click.option("-o", "--output", type=file_type, help="Write to this new file instead of printing.")
+def import_(source: str, input_size: str | None, output: Path | None) -> None:
+    """Turn a PyTorch model into a spec. MODEL is torchvision:NAME, timm:NAME or FILE.py:CLASS."""
+    from ..diagnostics import error
+    from ..elaborate.program import input_shapes
+
+    if output and output.exists():
+        raise error(
+            "file", f"{output} already exists, and may have been edited since", hint="remove it, or choose another -o"
+        )
+    shapes = input_size and input_shapes(input_size)
+    from ..importer import from_module, named_model
+
+    model, usual = named_model(source)
+    if not (shapes := shapes or usual):
+        raise click.UsageError("give the model's input, as in --input 3x32x32")
+    name = source.rpartition(":")[2].partition(".")[0]
+    show(from_module(model, shapes, name.title().replace("_", "") if name.islower() else name), output, is_spec=True)
+
+
+COMMANDS = (train, eval_, predict, export, bench, import_)

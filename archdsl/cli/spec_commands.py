@@ -5,9 +5,20 @@ from pathlib import Path
 import click
 
 from ..diagnostics import ArchError, Diagnostic
-from .options import Choices, echo_json, file_type, json_option, save, spec_options
+from .options import (
+    PLOT_FORMATS,
+    Choices,
+    assignments,
+    echo_json,
+    file_type,
+    json_option,
+    require_suffix,
+    save,
+    show,
+    spec_options,
+)
 
-DIAGRAM_FORMATS = ("svg", "png", "pdf", "dot")
+DIAGRAM_FORMATS = ("svg", "png", "pdf", "dot", "html")
 
 
 @click.command(epilog="Example: archdsl check specs/*.arch")
@@ -15,14 +26,14 @@ DIAGRAM_FORMATS = ("svg", "png", "pdf", "dot")
 @json_option
 @spec_options
 def check(specs: tuple[str, ...], as_json: bool, choices: Choices) -> None:
-    """Report every error and warning, with its source line."""
-    from ..analysis import lint
+    """Report every error and warning, and give advice. Only an error fails."""
+    from ..analysis import advise
 
     results: dict[str, tuple[Diagnostic, ...]] = {}
     for spec in specs:
         try:
             program = choices.quiet_program(spec)
-            results[spec] = (*program.warnings, *lint(program.network))
+            results[spec] = (*program.warnings, *advise(program.network))
         except ArchError as problem:
             # A file of blocks for others to import is fine without a network.
             results[spec] = tuple(found for found in problem.diagnostics if found.code != "library")
@@ -30,27 +41,84 @@ def check(specs: tuple[str, ...], as_json: bool, choices: Choices) -> None:
         echo_json([found.to_json(spec) for spec, diagnostics in results.items() for found in diagnostics])
     else:
         for spec, diagnostics in results.items():
-            click.echo("".join(f"{found}\n\n" for found in diagnostics) or f"{spec}: ok\n", nl=False)
+            is_clean = all(found.severity == "advice" for found in diagnostics)
+            click.echo("".join(f"{found}\n\n" for found in diagnostics) + f"{spec}: ok\n" * is_clean, nl=False)
     if any(found.severity == "error" for diagnostics in results.values() for found in diagnostics):
         raise SystemExit(1)
 
 
-@click.command(epilog="Example: archdsl analyze vgg16 --input 3x32x32 --set classes=10")
+@click.command(epilog="Example: archdsl analyze vgg16 --input 3x32x32 --set classes=10 --batch 64")
 @click.argument("spec")
 @click.option("--depth", type=click.IntRange(1), help="Add up whatever lies more than this many levels down.")
+@click.option("--batch", type=click.IntRange(1), default=1, show_default=True, help="The batch size for memory.")
+@click.option("--format", "form", type=click.Choice(["table", "json", "csv", "markdown", "latex"]), default="table")
+@json_option
+@click.option("--effective", is_flag=True, help="Measure and plot the effective receptive field. SPEC may be a run.")
+@click.option("--layer", metavar="PATH", help="The layer for --effective. [default: the last with a local field]")
+@click.option("-o", "--output", type=file_type, help="Write to this file. [for --effective: NAME-field.png]")
+@spec_options
+def analyze(
+    spec: str,
+    depth: int | None,
+    batch: int,
+    form: str,
+    as_json: bool,
+    effective: bool,
+    layer: str | None,
+    output: Path | None,
+    choices: Choices,
+) -> None:
+    """Show shapes, parameters, MACs, memory and receptive fields."""
+    from ..analysis import Report
+    from ..emit.table import FORMATS
+
+    if effective or layer:
+        _effective_field(spec, layer, output, as_json or form == "json", choices)
+        return
+    show(FORMATS["json" if as_json else form](Report(choices.program(spec).network), depth, batch) + "\n", output)
+
+
+def _effective_field(spec: str, layer: str | None, output: Path | None, as_json: bool, choices: Choices) -> None:
+    require_suffix(output, PLOT_FORMATS, "-o")
+    from .. import effective_field
+    from ..analysis import Report
+    from ..api import program_and_model
+
+    program, model = program_and_model(spec, choices.expressions(), choices.network)
+    field = effective_field.measure(model, Report(program.network), layer)
+    effective_field.draw(field, output := output or Path(f"{program.network.name}-field.png"))
+    if as_json:
+        echo_json({"path": field.path, "effective_size": field.size, "receptive_field": field.theory.to_json()})
+    else:
+        click.echo(f"{field.path}: effective field {'x'.join(map(str, field.size))}, theoretical {field.theory}")
+    click.echo(f"wrote {output}", err=True)
+
+
+@click.command(epilog="Example: archdsl diff vgg16 vgg19")
+@click.argument("first", metavar="A")
+@click.argument("second", metavar="B")
+@click.option("--set-b", multiple=True, metavar="NAME=VALUE", callback=assignments, help="Like --set, for B alone.")
 @json_option
 @spec_options
-def analyze(spec: str, depth: int | None, as_json: bool, choices: Choices) -> None:
-    """Show shapes, parameters, MACs, memory and receptive fields."""
-    from .. import analysis
+def diff(first: str, second: str, set_b: dict[str, str], as_json: bool, choices: Choices) -> None:
+    """Show what changed from A to B, and which of A's weights would load into B."""
+    from ..analysis import Report
+    from ..analysis.difference import difference, widest_field
+    from ..emit.table import difference_text
 
-    report = analysis.analyze(choices.program(spec).network)
+    second_choices = choices._replace(overrides=choices.overrides | set_b)
+    reports = Report(choices.program(first).network), Report(second_choices.program(second).network)
+    change = difference(*reports)
     if as_json:
-        echo_json(report.to_json(depth))
+        layers = [
+            {"change": sign, "path": row.path, "op": row.op, "output": row.output} for sign, row, _ in change.changes
+        ]
+        totals = {name: [getattr(report, name) for report in reports] for name in ("name", "parameters", "macs")}
+        echo_json(
+            {**totals, "receptive_field": list(map(widest_field, reports)), **change._asdict(), "changes": layers}
+        )
     else:
-        from ..emit.table import report_table
-
-        click.echo(report_table(report, depth))
+        click.echo(difference_text(*reports, change))
 
 
 @click.command("compile", epilog="Example: archdsl compile expnet -o expnet.py")
@@ -61,44 +129,59 @@ def compile_(spec: str, output: Path | None, choices: Choices) -> None:
     """Print the network as a PyTorch file that imports only torch."""
     from ..emit.pytorch import pytorch_source
 
-    source = pytorch_source(choices.program(spec).network)
-    if output:
-        save(output, source.encode())
-    else:
-        click.echo(source.encode(), nl=False)
+    show(pytorch_source(choices.program(spec).network), output)
 
 
 @click.command(epilog="Example: archdsl graph expnet --block NT -o nt.png")
 @click.argument("spec")
-@click.option("-o", "--output", type=file_type, help="A .svg, .png, .pdf or .dot file. [default: NAME.svg]")
+@click.option("-o", "--output", type=file_type, help="A .svg, .png, .pdf, .dot or .html file. [default: NAME.svg]")
 @click.option("--depth", type=click.IntRange(1), help="Draw this many levels in place, with no separate panels.")
 @click.option("--block", metavar="NAME", help="Draw only this block.")
+@click.option("--direction", type=click.Choice(["down", "up", "right", "left"]), default="down", show_default=True)
 @spec_options
-def graph(spec: str, output: Path | None, depth: int | None, block: str | None, choices: Choices) -> None:
+def graph(
+    spec: str, output: Path | None, depth: int | None, block: str | None, direction: str, choices: Choices
+) -> None:
     """Draw the network."""
-    from ..emit.dot import dot_source, render
+    from ..analysis import Report
+    from ..emit.dot import dot_source, render, root_of
+    from ..emit.page import page_source
 
-    kind = output.suffix[1:].lower() if output else "svg"
-    if kind not in DIAGRAM_FORMATS:
-        raise click.BadParameter(f"the file must end in one of .{', .'.join(DIAGRAM_FORMATS)}", param_hint="-o")
+    kind = require_suffix(output, DIAGRAM_FORMATS, "-o")
     network = choices.program(spec).network
-    source = dot_source(network, depth, block)
-    save(output or Path(f"{block or network.name}.svg"), source.encode() if kind == "dot" else render(source, kind))
+    if kind == "html":
+        content = page_source(Report(network), root_of(network, block), depth).encode()
+    else:
+        source = dot_source(network, depth, block, direction)
+        content = source.encode() if kind == "dot" else render(source, kind)
+    save(output or Path(f"{block or network.name}.svg"), content)
 
 
-@click.command("list", epilog="Example: archdsl list")
-def list_() -> None:
+@click.command("list", epilog="Example: archdsl list --ops")
+@click.option("--ops", is_flag=True, help="List the ops instead, with their arguments.")
+def list_(ops: bool) -> None:
     """List the bundled specs."""
-    from ..analysis import analyze
+    if ops:
+        from ..emit.reference import op_reference
+
+        click.echo(op_reference())
+        return
+    from ..analysis import Report
     from ..elaborate import bundled_specs, elaborate
     from ..emit.table import aligned
 
     rows = [["Spec", "Network", "Input", "Parameters", "MACs"]]
     for name, path in bundled_specs().items():
-        network = elaborate(path).network
-        report = analyze(network)
+        try:
+            network = elaborate(path).network
+        except ArchError as problem:
+            if problem.diagnostics[0].code != "library":
+                raise
+            rows.append([name, "(blocks to import)", "", "", ""])
+            continue
+        report = Report(network)
         rows.append([name, network.name, str(network.input_shape), f"{report.parameters:,}", f"{report.macs:,}"])
     click.echo(aligned(rows, numeric=(3, 4)))
 
 
-COMMANDS = (check, analyze, compile_, graph, list_)
+COMMANDS = (check, analyze, diff, compile_, graph, list_)

@@ -28,7 +28,7 @@ def _visible(folder: Path) -> list[os.DirEntry[str]]:
         shown = [
             entry for entry in entries if not entry.name.startswith(".") and entry.name not in ("__MACOSX", "@eaDir")
         ]
-    return sorted(shown, key=lambda entry: entry.name)
+    return sorted(shown, key=lambda entry: unicodedata.normalize("NFC", entry.name))
 
 
 def images_in(folder: Path, above: tuple[Path, ...] = ()) -> Iterator[Path]:

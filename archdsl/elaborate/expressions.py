@@ -1,13 +1,14 @@
 """The evaluator of compile-time expressions."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from ..diagnostics import ArchError, Source, Span, error, suggest
 from ..ir import Shape
 from ..ir.frozen import Frozen
-from ..ops import OPS
+from ..ops import OPS, load_plugins
+from ..ops.arguments import Wholes
 from ..syntax import Node, parse_expression, string_value
 from .budget import Budget
 from .operators import BUILTINS, binary, is_number, items_of, key_of, lookup
@@ -35,6 +36,7 @@ class Evaluator:
         self.budget = Budget()
         # The current tensor's shape: None outside a network, and BROKEN after a step has failed.
         self.shape: Any = None
+        self.shape_of: Callable[[Any, Scope], Shape] | None = None  # of the step that a label's token names
 
     def evaluate(self, node: Node, scope: Scope) -> Any:
         try:
@@ -99,7 +101,11 @@ class Evaluator:
         """An op or block, with the arguments in `node` added to those it has."""
         target, earlier = step if isinstance(step, Partial) else (step, {})
         names = target.parameters if isinstance(target, Definition) else target.signature()
-        return Partial(target, match_arguments(target.name, list(names), *self.arguments(node, scope), earlier))
+        positional, keywords = self.arguments(node, scope)
+        takes_list = [getattr(parameter, "annotation", None) for parameter in names.values()] == [Wholes]
+        if takes_list and positional and type(positional[0].value) is not tuple:
+            positional = [Argument(tuple(argument.value for argument in positional), scope.span(node))]
+        return Partial(target, match_arguments(target.name, list(names), positional, keywords, earlier))
 
     def label(self, token: Any, scope: Scope) -> str:
         """The text of a label, with each `{expression}` of a quoted one filled in."""
@@ -132,10 +138,12 @@ class Evaluator:
                 return enclosing.names[name]
         if name in TENSOR_FACTS:
             return self._tensor_fact(name)
-        if name in OPS:
-            return OPS[name]
         if name in BUILTINS:
             return BUILTINS[name]
+        if name not in OPS:
+            load_plugins()
+        if name in OPS:
+            return OPS[name]
         known = [known for enclosing in scope.outwards() for known in enclosing.names]
         self.budget.spend(len(known))
         hint = suggest(name, [*known, *OPS, *TENSOR_FACTS, *BUILTINS])
@@ -151,6 +159,11 @@ class Evaluator:
         if self.shape.channels is None:
             raise error("shape", f"the current tensor, {self.shape}, has no channel axis", hint="use shape[0]")
         return self.shape.channels
+
+    def _tensor(self, node: Node, scope: Scope) -> Any:
+        if not self.shape_of:
+            raise error("unknown-label", "@ refers to a step, and there are none here")
+        return self.shape_of(node.children[0], scope)
 
     def _number(self, node: Node, scope: Scope) -> Any:
         return self._parse_number(node.children[0].replace("_", ""))
@@ -231,6 +244,8 @@ class Evaluator:
 
     def _call(self, node: Node, scope: Scope) -> Any:
         callee = self.evaluate(node.children[0], scope)
+        if isinstance(callee, Builtin) and any(child.data == "keyword" for child in node.children[1].children):
+            callee = OPS.get(callee.name, callee)  # sum(axis = 0) is the op
         if is_step(callee):
             return self.supply(callee, node.children[1], scope)
         positional, keywords = self.arguments(node.children[1], scope)

@@ -1,8 +1,9 @@
-"""Which names a step may take in the compiled module."""
+"""The names that steps take in the compiled module."""
 
 import keyword
 
 from ..diagnostics import error
+from ..ir import Path, Step
 
 MAX_LENGTH = 200
 # The public attributes of nn.Sequential. A submodule with one of these names would be hidden by it.
@@ -32,3 +33,43 @@ def check_label(label: str) -> None:
     else:
         return
     raise error("label", f"{label[:MAX_LENGTH]!r} can't be a label: {reason}")
+
+
+class Namespace:
+    """The submodule names under one path."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.taken: set[Path] = set()
+        self.holders: set[Path] = set()
+
+    def claim(self, *parts: str) -> Path:
+        """With several parts, all but the last name holders, which other steps may share."""
+        holders = {parts[:end] for end in range(1, len(parts))}
+        if parts in self.taken or parts in self.holders or holders & self.taken:
+            hint = 'in a loop, put the counter in the label: "name{i}"'
+            raise error("duplicate", f"two steps here are called {'.'.join(parts)!r}", hint=hint)
+        self.taken.add(parts)
+        self.holders |= holders
+        return (*self.path, *parts)
+
+
+class Place:
+    """Where new steps go. In a branch, positions count under the branch while labels go further out."""
+
+    def __init__(self, path: Path, labels: Namespace | None = None) -> None:
+        self.positions = Namespace(path)
+        self.labels = labels or self.positions
+        self.steps: list[Step] = []
+        self.count = 0
+
+    def claim(self, label: Path = ()) -> Path:
+        self.count += 1
+        return self.labels.claim(*label) if label else self.positions.claim(str(self.count - 1))
+
+
+class LonePlace(Place):
+    """A branch of one step, which needs no group around it and so takes the branch's own name."""
+
+    def claim(self, label: Path = ()) -> Path:
+        return self.positions.path

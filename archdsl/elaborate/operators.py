@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..diagnostics import error, suggest
+from ..ir import Shape
 from .budget import MAX_WORK, over_limit
 from .values import Builtin, show
 
@@ -111,6 +112,12 @@ def _round(number: float, digits: int | None = None) -> float:
     return round(number, digits if digits is None else max(-20, min(digits, 20)))
 
 
+def _shape_of(tensor: Any) -> tuple[int, ...]:
+    if not isinstance(tensor, Shape):
+        raise error("type", f"shape_of takes a reference such as @skip, but got {show(tensor)}")
+    return tensor.dims
+
+
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     "abs": abs,
     "ceil": math.ceil,
@@ -123,6 +130,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "range": _range,
     "reversed": lambda items: items_of(items)[::-1],
     "round": _round,
+    "shape_of": _shape_of,
     "sqrt": math.sqrt,
     "sum": lambda items: sum(items_of(items)),
     "zip": lambda *lists: tuple(zip(*map(items_of, lists), strict=False)),

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from ..diagnostics import ArchError, Diagnostic, Source, Span, error, suggest
 from ..ir import Network, Shape
 from ..ir.recipe import PARTS, Recipe
+from ..ops.code import HELPERS, RESERVED, is_plain_name
 from ..syntax import parse_expression
 from .budget import LimitError
 from .expressions import Evaluator
@@ -78,6 +79,9 @@ class _Elaboration:
     ) -> Program:
         main = self.modules.load(self.sources.main)
         definition = self._choose(main, name)
+        if not is_plain_name(definition.name) or definition.name in RESERVED or definition.name in HELPERS:
+            message = f"the generated PyTorch code can't have a class called {definition.name!r}"
+            raise error("reserved", message, definition.span, "give the network another name, in ASCII letters")
         # An override may use the names of the spec's own file and of the files that its network comes from.
         files = [*(ancestor.scope for ancestor in definition.lineage()), main]
         scope = main.child({name: value for file in files for name, value in file.names.items()})
@@ -101,15 +105,10 @@ class _Elaboration:
         if "input" in arguments:
             inner.names["input"] = arguments["input"].value
         where = arguments.get("input") or definition.presets.get("input")
-        shape = _input_shape(inner.names["input"], where.span if where else definition.span)
-
-        builder = Builder(self.evaluator, self.findings, shape)
-        body = builder.block(definition, inner, (), definition.span)
+        inputs = _inputs(inner.names["input"], where.span if where else definition.span)
+        network = Builder(self.evaluator, self.findings, inputs).network(definition, inner)
         if recipe is None:
             raise AlreadyReportedError
-        network = Network(
-            name=definition.name, inputs={"x": 0}, outputs={"y": body.output}, shapes=tuple(builder.shapes), body=body
-        )
         return Program(network, recipe, inner.names, self.overrides, tuple(self.findings.found.values()), self.sources)
 
     def _choose(self, main: Scope, name: str | None) -> Definition:
@@ -182,6 +181,22 @@ def _from_python(value: Any) -> Any:
         return value
     hint = 'name an op or a block by its text, as in unit="FeaPro1"'
     raise error("type", f"a spec can't take a Python {type(value).__name__}", hint=hint)
+
+
+def input_shapes(text: str) -> dict[str, tuple[int, ...]]:
+    """The shapes that the text of `--input` means."""
+    source = Source("<input>", text)
+    value = Evaluator().evaluate(parse_expression(source), Scope(source))
+    return {name: shape.dims for name, shape in _inputs(value, Span(source, 0, len(text))).items()}
+
+
+def _inputs(value: Any, span: Span) -> dict[str, Shape]:
+    if not (type(value) is dict and len(value) > 1):
+        return {"x": _input_shape(value, span)}
+    for name in value:
+        if not (type(name) is str and is_plain_name(name)) or name in RESERVED - {"x"} or name in HELPERS:
+            raise error("input", f"{show(name)} can't name an input, as it isn't free to name a Python argument", span)
+    return {name: _input_shape(size, span) for name, size in value.items()}
 
 
 def _input_shape(value: Any, span: Span) -> Shape:

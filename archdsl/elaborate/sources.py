@@ -21,13 +21,20 @@ class Sources:
     """Reads a spec and its imports, and remembers them so that a run can keep a copy.
 
     `links` maps a file's name and the text of one of its imports to the file that it means. Given links
-    replace the usual search.
+    replace the usual search. `texts` stand in for what some files hold.
     """
 
-    def __init__(self, spec: str | os.PathLike[str], links: Mapping[tuple[str, str], Path] | None = None) -> None:
+    def __init__(
+        self,
+        spec: str | os.PathLike[str],
+        links: Mapping[tuple[str, str], Path] | None = None,
+        texts: Mapping[Path, str] | None = None,
+    ) -> None:
         self.links = dict(links or {})
         self.files: dict[Path, Source] = {}
-        self.main = self._read(_locate(Path(spec), Path(spec).expanduser()))
+        self.texts = {path.resolve(): text for path, text in (texts or {}).items()}
+        is_given = Path(spec).resolve() in self.texts
+        self.main = self._read(Path(spec) if is_given else _locate(Path(spec), Path(spec).expanduser()))
 
     def imported(self, importer: Source, name: str) -> Source:
         key = (importer.name, name)
@@ -38,7 +45,7 @@ class Sources:
     def _read(self, path: Path) -> Source:
         key = path.resolve()
         if key not in self.files:
-            self.files[key] = Source(str(path), _text_of(path))
+            self.files[key] = Source(str(path), self.texts[key] if key in self.texts else _text_of(path))
         return self.files[key]
 
 

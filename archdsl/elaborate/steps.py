@@ -5,55 +5,30 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from ..diagnostics import ArchError, Diagnostic, Span, error, suggest
-from ..ir import Group, Layer, Merge, Path, Shape, Step, layers_of
+from ..ir import MAIN, Group, Layer, Merge, Network, Output, Path, Shape, Step, layers_of
 from ..ops import OPS, MergeOp, Op
-from ..ops.arguments import SCHEMES
+from ..ops.arguments import SCHEMES, rule_of
 from ..syntax import Node
 from .budget import STEP_COST, LimitError
 from .expressions import Evaluator
-from .labels import check_label
+from .labels import LonePlace, Namespace, Place, check_label
 from .modules import Findings
 from .operators import items_of
-from .values import BROKEN, AlreadyReportedError, Argument, Definition, Partial, Scope, is_step, show
+from .values import (
+    BROKEN,
+    AlreadyReportedError,
+    Argument,
+    Builtin,
+    Definition,
+    Partial,
+    Scope,
+    is_step,
+    match_arguments,
+    show,
+)
 
 # The number of the current tensor after a step has failed.
 LOST = -1
-
-
-class Namespace:
-    """The submodule names under one path."""
-
-    def __init__(self, path: Path) -> None:
-        self.path = path
-        self.taken: set[str] = set()
-
-    def claim(self, name: str) -> Path:
-        if name in self.taken:
-            hint = 'in a loop, put the counter in the label: "name{i}"'
-            raise error("duplicate", f"two steps here are called {name!r}", hint=hint)
-        self.taken.add(name)
-        return (*self.path, name)
-
-
-class Place:
-    """Where new steps go. In a branch, positions count under the branch while labels go further out."""
-
-    def __init__(self, path: Path, labels: Namespace | None = None) -> None:
-        self.positions = Namespace(path)
-        self.labels = labels or self.positions
-        self.steps: list[Step] = []
-        self.count = 0
-
-    def claim(self, label: str | None = None) -> Path:
-        self.count += 1
-        return self.labels.claim(label) if label else self.positions.claim(str(self.count - 1))
-
-
-class LonePlace(Place):
-    """A branch of one step, which needs no group around it and so takes the branch's own name."""
-
-    def claim(self, label: str | None = None) -> Path:
-        return self.positions.path
 
 
 class Labelled(NamedTuple):
@@ -74,9 +49,13 @@ class Frame:
 
 
 class Builder:
-    def __init__(self, evaluator: Evaluator, findings: Findings, input_shape: Shape) -> None:
+    def __init__(self, evaluator: Evaluator, findings: Findings, inputs: dict[str, Shape]) -> None:
         self.evaluator, self.findings, self.budget = evaluator, findings, evaluator.budget
-        self.shapes = [input_shape]
+        self.shapes = list(inputs.values())
+        self.inputs = {name: tensor for tensor, name in enumerate(inputs)}
+        self.side_outputs: dict[str, int] = {}
+        self.may_output = True
+        evaluator.shape_of = lambda token, scope: self._shape_of(self._labelled(token, scope).output)
         self.frame = Frame({}, "torch")
         self.calls: list[tuple[str, Span]] = []
         self.reusing = False
@@ -86,11 +65,26 @@ class Builder:
         self.current = tensor
         self.evaluator.shape = BROKEN if tensor == LOST else self.shapes[tensor]
 
-    def block(self, definition: Definition, scope: Scope, path: Path, span: Span, labelled: bool = False) -> Group:
+    def _shape_of(self, tensor: int) -> Shape:
+        if tensor == LOST:
+            raise AlreadyReportedError
+        return self.shapes[tensor]
+
+    def network(self, definition: Definition, scope: Scope) -> Network:
+        body = self._block(definition, scope, (), definition.span, False, self.inputs if len(self.inputs) > 1 else {})
+        body = body.model_copy(update={"inputs": tuple(self.inputs.values())})
+        outputs = {MAIN: body.output, **self.side_outputs}
+        return Network(name=definition.name, inputs=self.inputs, outputs=outputs, shapes=tuple(self.shapes), body=body)
+
+    def _block(
+        self, definition: Definition, scope: Scope, path: Path, span: Span, labelled: bool, inputs: dict[str, int]
+    ) -> Group:
         """Run a block's body in `scope`, which holds its arguments."""
         numbers = {name: value for name, value in scope.names.items() if type(value) in (int, float)}
         scheme = "torch" if definition.kind == "network" else self.frame.scheme
-        with self._in_frame(Frame({"in": Labelled(self.current)}, scheme)):
+        with self._in_frame(
+            Frame({name: Labelled(tensor) for name, tensor in {"in": self.current, **inputs}.items()}, scheme)
+        ):
             return self._group(
                 definition.body, scope, Place(path), span, labelled, block=definition.name, arguments=numbers
             )
@@ -163,9 +157,11 @@ class Builder:
                 if taken is not None:
                     self._statements(taken.children if taken.data == "body" else [taken], scope.child(), place)
             case "reference":
-                self.move_to(self._labelled(node, scope).output)
+                self.move_to(self._labelled(node.children[0], scope).output)
             case "reuse":
-                place.steps.append(self._reuse(self._labelled(node, scope), scope.span(node)))
+                place.steps.append(self._reuse(self._labelled(node.children[0], scope), scope.span(node)))
+            case "output":
+                self._output(node, scope, place)
             case "labelled":
                 self._label(node, scope, place)
             case _:
@@ -180,12 +176,38 @@ class Builder:
         span = scope.span(condition)
         raise error("expect", f"expected {span.text}" + (f", but {found}" if found else ""), span)
 
+    def _output(self, node: Node, scope: Scope, place: Place) -> None:
+        given = match_arguments("output", ["weight", "when"], *self.evaluator.arguments(node.children[0], scope))
+        weight, when = (
+            given[name].value if name in given else default for name, default in (("weight", 1), ("when", "always"))
+        )
+        if type(weight) not in (int, float) or weight < 0 or when not in ("always", "train"):
+            raise error("argument", "an output takes a weight of 0 or more, and when = 'train' or 'always'")
+        if self.calls or self.reusing or not self.may_output:
+            raise error("output", "a side output must stand in the network itself, not in a block or another output")
+        start, self.may_output = self.current, False
+        # Nothing outside may depend on steps that don't always run.
+        with self._in_frame(Frame(dict(self.frame.labels), self.frame.scheme) if when == "train" else self.frame):
+            try:
+                self._label(node.children[1], scope, place)
+            finally:
+                self.may_output = True
+        step = place.steps.pop()
+        if step.name == MAIN:
+            raise error("label", f"{MAIN!r} is the name of the main output")
+        self.side_outputs[step.name] = step.output
+        self.move_to(start)
+        own = {"step": step, "key": step.name, "weight": weight, "only_in_training": when == "train"}
+        place.steps.append(Output(**self._common(step.path, (start,), scope.span(node), False), **own))
+
     def _label(self, node: Node, scope: Scope, place: Place) -> None:
         token, inner = node.children
         label, scheme = self.evaluator.label(token, scope), self.frame.scheme
         try:
-            check_label(label)
-            path = place.claim(label)
+            parts = tuple(label.split(".")) if token.type == "LABEL" else (label,)
+            for part in parts:
+                check_label(part)
+            path = place.claim(parts)
         except ArchError as problem:
             self.frame.labels[label] = Labelled(LOST)
             raise problem.at(scope.span(token)) from None
@@ -199,8 +221,8 @@ class Builder:
         place.steps.append(step)
         self.frame.labels[label] = Labelled(self.current, step, inner, frozen, scheme)
 
-    def _labelled(self, node: Node, scope: Scope) -> Labelled:
-        label = self.evaluator.label(node.children[0], scope)
+    def _labelled(self, token: Any, scope: Scope) -> Labelled:
+        label = self.evaluator.label(token, scope)
         if label not in self.frame.labels:
             if "in" not in self.frame.labels:
                 raise error("reuse", f"this step can't be reused, because it refers to {label!r} outside itself")
@@ -212,7 +234,7 @@ class Builder:
         if LOST in (first.output, self.current):
             raise AlreadyReportedError
         if first.step is None or first.node is None or first.scope is None:
-            raise error("reuse", "'in' is the block's input, not a step")
+            raise error("reuse", "only a step can be reused, and this is an input")
         was_reusing, self.reusing = self.reusing, True
         try:
             with self._in_frame(Frame({}, first.scheme)):
@@ -241,6 +263,8 @@ class Builder:
         value = self.evaluator.evaluate(callee, scope)
         if isinstance(value, Definition) and value.kind == "function" and arguments:
             value, arguments = self.evaluator.evaluate(Node("call", [callee, arguments], node.meta), scope), None
+        if isinstance(value, Builtin):  # `abs` and `sum` are functions in an expression, and ops here
+            value = OPS.get(value.name, value)
         if not is_step(value):
             raise error("type", f"a step must be an op or a block, but this is {show(value)}", scope.span(callee))
         target, given = self.evaluator.supply(value, arguments, scope)
@@ -274,7 +298,7 @@ class Builder:
         scope = self.evaluator.enter(definition, given, span)
         self.calls.append((definition.name, span))
         try:
-            return self.block(definition, scope, path, span, labelled)
+            return self._block(definition, scope, path, span, labelled, {})
         finally:
             self.calls.pop()
 
@@ -283,13 +307,15 @@ class Builder:
         assert isinstance(kind, type)
         arguments = {name: argument.value for name, argument in call.arguments.items()}
         for name, parameter in kind.signature().items():
-            rule = parameter.annotation.__metadata__[0]
+            rule = rule_of(parameter.annotation)
             if name not in arguments and parameter.default is parameter.empty:
                 raise error("argument", f"{kind.name} needs the argument {name!r}")
             if name in arguments and not rule.accepts(arguments[name]):
                 value, where = call.arguments[name]
                 hint = "use // or round() to get a whole number" if type(value) is float and value >= 1 else None
                 raise error("argument", f"{name} must be {rule.description}, but got {show(value)}", where, hint)
+        if not (kind.is_module or labelled):
+            raise error("label", f"{kind.name} needs a label to be stored under", hint=f"write name: {kind.name}(...)")
         if self.frame.scheme in getattr(kind, "schemes", ()):
             arguments.setdefault("init", self.frame.scheme)
         if LOST in inputs:

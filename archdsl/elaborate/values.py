@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from ..diagnostics import ArchError, Source, Span, error, suggest
+from ..ir import Shape
 from ..ir.frozen import Frozen
 from ..ir.recipe import PARTS
 from ..ops import Op
@@ -105,6 +106,8 @@ def show(value: Any, limit: int = 60) -> str:
                 if issubclass(value, Op)
                 else next((n for n, part in PARTS.items() if part is value), "recipe")
             )
+        case Shape():
+            text = f"a tensor of {value}"
         case tuple():
             text = f"[{', '.join(show(item, limit // 2) for item in value[: limit // 2])}]"
         case dict():

@@ -3,13 +3,13 @@
 from collections import Counter
 from collections.abc import Iterator
 from html import escape
-from itertools import count
+from itertools import count, pairwise
 from typing import Any, NamedTuple
 
 from graphviz import Digraph
 
 from ..diagnostics import error, suggest
-from ..ir import Group, Layer, Merge, Network, Step, layers_of, walk
+from ..ir import Group, Layer, Merge, Network, Output, Step, layers_of, walk
 from ..ops import op_of
 
 FONT = "Helvetica"
@@ -24,7 +24,12 @@ FILLS = {
     "noise": "#ffffff",
     "shape": "#ffffff",
 }
+DIRECTIONS = {"down": "TB", "up": "BT", "right": "LR", "left": "RL"}
 LONGEST_REPEAT = 8
+# Laying out more would take minutes, and nobody could read the result.
+MOST_BOXES = 1500
+# Short panels are stacked, to the height of the first or to this many boxes.
+LEAST_COLUMN = 11
 
 
 class Run(NamedTuple):
@@ -35,15 +40,19 @@ class Run(NamedTuple):
     copies: list[Step]
 
 
-def dot_source(network: Network, depth: int | None = None, block: str | None = None) -> str:
-    """With no `depth`, a block that is used more than once gets a panel of its own."""
+def root_of(network: Network, block: str | None) -> Group:
+    """The first call of `block`, or the whole network."""
     calls = [step for step in walk(network.body) if isinstance(step, Group) and step.block]
     first = {call.block: call for call in reversed(calls)}
     if block and block not in first:
         names = [str(name) for name in first]
         raise error("unknown-name", f"{network.name} uses no block {block!r}", hint=suggest(block, names))
-    root = first[block] if block else network.body
-    return _Diagram(network, root, depth).graph.source
+    return first[block] if block else network.body
+
+
+def dot_source(network: Network, depth: int | None = None, block: str | None = None, direction: str = "down") -> str:
+    """With no `depth`, a block that is used more than once gets a panel of its own."""
+    return _Diagram(network, root_of(network, block), depth, direction).graph.source
 
 
 def _html(text: str, **font: str) -> str:
@@ -54,7 +63,7 @@ def _html(text: str, **font: str) -> str:
 
 
 class _Diagram:
-    def __init__(self, network: Network, root: Group, depth: int | None) -> None:
+    def __init__(self, network: Network, root: Group, depth: int | None, direction: str) -> None:
         self.network, self.depth = network, depth
         self.uses = Counter(step.block for step in walk(root) if isinstance(step, Group))
         self.readers = Counter(tensor for layer in layers_of(root) for tensor in layer.inputs)
@@ -66,24 +75,38 @@ class _Diagram:
             node_attr={"fontname": FONT, "fontsize": "11", "shape": "box", "height": "0.28", "margin": "0.12,0.04"},
             edge_attr={"fontname": FONT, "fontsize": "9", "fontcolor": "#555555", "arrowsize": "0.55"},
         )
+        self.graph.attr(rankdir=DIRECTIONS[direction])
+        self.ranks: dict[str, int] = {}  # of each box, from the top of its panel
         self.panels = [root]
-        for panel in self.panels:  # drawing one may add more
-            self._panel(panel)
+        ends = [self._panel(panel) for panel in self.panels]  # drawing one may add more
+        column = filled = max(LEAST_COLUMN, self.ranks[ends[0][1]] + 2)
+        for (_, above), (start, end) in pairwise(ends):
+            height = self.ranks[end] + 2
+            if filled + height <= column:
+                self.graph.edge(above, start, style="invis")
+            filled = filled + height if filled + height <= column else height
 
-    def _panel(self, group: Group) -> None:
+    def _panel(self, group: Group) -> tuple[str, str]:
+        """Returns the first and the last node."""
         title = f"<<b>{_html(str(group.block))}</b>>"
+        names = {tensor: name for name, tensor in self.network.inputs.items() if len(group.inputs) > 1}
         with self.graph.subgraph(name=f"cluster_{next(self.ids)}") as panel:
             panel.attr(label=title, fontsize="13", color="#888888", style="rounded", labeljust="c")
-            start = self._terminal(panel, group.inputs[0])
-            self.nodes = {group.inputs[0]: start}
-            self.shown = {group.inputs[0]}
+            self.nodes = {tensor: self._terminal(panel, tensor, names.get(tensor)) for tensor in group.inputs}
+            self.shown = set(group.inputs)
             self._steps(panel, group.steps, 1)
-            self.shown.add(group.output)
-            self._edge(group.output, self._terminal(panel, group.output))
+            return self.nodes[group.inputs[0]], self._exit(panel, group.output)
 
-    def _terminal(self, graph: Digraph, tensor: int) -> str:
+    def _terminal(self, graph: Digraph, tensor: int, title: str | None) -> str:
         name = next(self.ids)
-        graph.node(name, f"<<i>{self._shape(tensor)}</i>>", shape="plaintext", height="0.2")
+        label = f"{_html(title)}: " if title else ""
+        graph.node(name, f"<{label}<i>{self._shape(tensor)}</i>>", shape="plaintext", height="0.2")
+        self.ranks[name] = 0
+        return name
+
+    def _exit(self, graph: Digraph, tensor: int, title: str | None = None) -> str:
+        self.shown.add(tensor)
+        self._edge(tensor, name := self._terminal(graph, tensor, title))
         return name
 
     def _shape(self, tensor: int) -> str:
@@ -93,6 +116,10 @@ class _Diagram:
         label = "" if tensor in self.shown else f"  {self._shape(tensor)}"
         self.shown.add(tensor)
         self.graph.edge(self.nodes[tensor], target, label=label or None)
+        self.ranks[target] = max(self.ranks.get(target, 0), self.ranks[self.nodes[tensor]] + 1)
+        if len(self.ranks) > MOST_BOXES:
+            message = f"this diagram would have more than the limit of {MOST_BOXES:,} boxes"
+            raise error("limit", message, hint="use --depth or --block, or write a .html file")
 
     def _steps(self, graph: Digraph, steps: tuple[Step, ...], level: int) -> None:
         for run in self._runs(self._boxes(steps)):
@@ -115,7 +142,7 @@ class _Diagram:
         for step in steps:
             last = boxes[-1][-1] if boxes else None
             follows = isinstance(last, Layer) and step.inputs == (last.output,) and self.readers[last.output] == 1
-            if follows and len(boxes[-1]) < 3 and self._family(step) in ("norm", "activation") and not step.labelled:
+            if follows and len(boxes[-1]) < 3 and self._family(step) in ("norm", "activation"):
                 boxes[-1].append(step)
             else:
                 boxes.append([step])
@@ -130,7 +157,9 @@ class _Diagram:
             layers = list(layers_of(step))
             made = {layer.output: index for index, layer in enumerate(layers)} | {step.inputs[0]: -1}
             parts = [(self._caption(layer), *(made.get(t, ("outer", t)) for t in layer.inputs)) for layer in layers]
-            self.form_of[id(step)] = self.forms.setdefault((getattr(step, "block", None), *parts), len(self.forms))
+            self.form_of[id(step)] = self.forms.setdefault(
+                (getattr(step, "block", None), type(step) is Output and id(step), *parts), len(self.forms)
+            )
         return self.form_of[id(step)]
 
     def _runs(self, boxes: list[list[Step]]) -> Iterator[Run]:
@@ -156,14 +185,17 @@ class _Diagram:
 
     def _opens(self, step: Step, level: int) -> bool:
         if not isinstance(step, Group):
-            return isinstance(step, Merge)
+            return not isinstance(step, Layer)
         if not (step.block or step.labelled):
             return True
         return level < self.depth if self.depth else not step.block or self.uses[step.block] == 1
 
     def _box(self, graph: Digraph, box: list[Step], times: int, level: int) -> None:
         step = box[0]
-        if isinstance(step, Merge):
+        if isinstance(step, Output):
+            self._box(graph, [step.step], 1, level)
+            self._exit(graph, step.step.output, "in training" if step.only_in_training else step.key)
+        elif isinstance(step, Merge):
             for branch in step.branches:
                 self._steps(graph, (branch,), level)
             self._node(graph, [step.layer], times)
@@ -185,8 +217,9 @@ class _Diagram:
     def _node(self, graph: Digraph, box: list[Step], times: int) -> None:
         step, name = box[0], next(self.ids)
         label = _html(" → ".join(map(self._caption, box))) + (f"  <b>×{times}</b>" if times > 1 else "")
-        if step.labelled and not (isinstance(step, Group) and not step.block):
-            note = step.path[-1] + " (shared)" * step.reused
+        names = [each.path[-1] for each in box if each.labelled and not (isinstance(each, Group) and not each.block)]
+        if names:
+            note = ", ".join(names) + " (shared)" * step.reused + ", ..." * (times > 1)
             label = f"{_html(note, point_size='9', color='#444444')}<br/>{label}"
         if isinstance(step, Group):
             graph.node(name, f"<{label}>", style="filled", fillcolor="#ffffff", penwidth="1.8")
@@ -195,13 +228,22 @@ class _Diagram:
         else:
             family = str(self._family(step))
             shape = {"shape": "ellipse", "margin": "0.03,0.02"} if family == "merge" else {}
-            graph.node(name, f"<{label}>", style="filled,rounded", fillcolor=FILLS[family], penwidth="0.7", **shape)
+            graph.node(
+                name,
+                f"<{label}>",
+                style="filled,rounded",
+                fillcolor=FILLS.get(family, "#ffffff"),
+                penwidth="0.7",
+                **shape,
+            )
         made = {layer.output for each in box for layer in layers_of(each)}
         outside = [
             *step.inputs,
             *(tensor for layer in layers_of(step) for tensor in layer.inputs if tensor not in made),
         ]
-        for tensor in step.inputs if isinstance(step, Layer) else dict.fromkeys(outside):
+        self.ranks[name] = 0
+        is_source = isinstance(step, Layer) and not op_of(step, self.network).reads_input
+        for tensor in () if is_source else step.inputs if isinstance(step, Layer) else dict.fromkeys(outside):
             self._edge(tensor, name)
         self.nodes.update(dict.fromkeys({*made, box[-1].output}, name))
         if self.network.shapes[box[-1].output] == self.network.shapes[step.inputs[0]]:

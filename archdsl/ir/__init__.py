@@ -1,6 +1,19 @@
 """The elaborated network and its recipe: frozen data with every shape known."""
 
-from .graph import Group, Layer, Merge, Network, Path, Step, layers_of, steps_of, walk
+from .graph import MAIN, Group, Layer, Merge, Network, Output, Path, Step, layers_of, steps_of, walk
 from .shape import Shape
 
-__all__ = ["Group", "Layer", "Merge", "Network", "Path", "Shape", "Step", "layers_of", "steps_of", "walk"]
+__all__ = [
+    "MAIN",
+    "Group",
+    "Layer",
+    "Merge",
+    "Network",
+    "Output",
+    "Path",
+    "Shape",
+    "Step",
+    "layers_of",
+    "steps_of",
+    "walk",
+]

@@ -47,12 +47,28 @@ class Merge(Step):
     layer: Layer
 
 
+class Output(Step):
+    """A side output: `step` runs on the current tensor, which then goes on as it was."""
+
+    step: Step
+    key: str
+    weight: float  # of its loss
+    only_in_training: bool
+
+
+MAIN = "output"
+
+
 class Network(Frozen):
     name: str
     inputs: dict[str, int]
-    outputs: dict[str, int]
+    outputs: dict[str, int]  # MAIN first
     shapes: tuple[InstanceOf[Shape], ...]
     body: Group
+
+    @property
+    def side_outputs(self) -> list[Output]:
+        return [step for step in walk(self.body) if type(step) is Output] if len(self.outputs) > 1 else []
 
     @property
     def input_shape(self) -> Shape:
@@ -67,7 +83,9 @@ def steps_of(step: Step) -> tuple[Step, ...]:
     """The steps directly inside `step`, in execution order."""
     if type(step) is Group:  # isinstance is slow on pydantic's models
         return step.steps
-    return (*step.branches, step.layer) if type(step) is Merge else ()
+    if type(step) is Merge:
+        return (*step.branches, step.layer)
+    return (step.step,) if type(step) is Output else ()
 
 
 def walk(step: Step) -> Iterator[Step]:

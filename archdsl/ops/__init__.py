@@ -1,18 +1,28 @@
-"""Every op, one class each. Importing a module registers its ops in `OPS`."""
+"""Every op, one class each. Defining a subclass of `Op` with a name registers it in `OPS`."""
 
-from . import activations, convolution, merges, normalization, pooling, reshaping
-from .base import OPS, MergeOp, Op, Window, op_of
+from . import activations, attention, convolution, merges, normalization, pooling, resampling, reshaping, tensors
+from .base import OPS, AxisMap, MergeOp, Op, Window, load_plugins, op_of
+from .code import Call, Setting, helper, width
 
 __all__ = [
     "OPS",
+    "AxisMap",
+    "Call",
     "MergeOp",
     "Op",
+    "Setting",
     "Window",
     "activations",
+    "attention",
     "convolution",
+    "helper",
+    "load_plugins",
     "merges",
     "normalization",
     "op_of",
     "pooling",
+    "resampling",
     "reshaping",
+    "tensors",
+    "width",
 ]

@@ -1,129 +1,251 @@
-"""Ops that keep the shape and have no weights."""
+"""Ops that keep the shape and work value by value."""
 
-from typing import Annotated
+from typing import Annotated, ClassVar
 
+from ..diagnostics import error
 from ..ir import Shape
 from ..ir.shape import SPATIAL
-from .arguments import Axis, Fraction, Number, axis_of, one_of
-from .base import Op
-from .code import Call, Setting, helper
+from .arguments import Axis, Flag, Fraction, Number, axis_of, one_of
+from .base import Op, require_channels_first, require_maps
+from .code import Call, Setting, function_module, helper, width
 
 
 class Activation(Op):
-    family = "activation"
-    class_name: str
-    function: str
+    """An op with no arguments. `torch` names its module, and then the same as a function."""
+
+    torch: ClassVar[tuple[str, str]]
 
     def module(self) -> Call:
-        return Call(f"nn.{self.class_name}")
+        return Call(self.torch[0])
 
     def expression(self, *inputs: str) -> str:
-        return f"{self.function}({inputs[0]})"
+        return f"{self.torch[1]}({inputs[0]})"
 
 
-class Relu(Activation, name="relu"):
+class Invertible(Activation):
+    """An activation whose gradient follows from its output."""
+
+    keeps_input, keeps_output = False, True
+
+
+class Relu(Invertible, name="relu"):
     """max(x, 0)."""
 
-    class_name, function = "ReLU", "F.relu"
+    torch = "nn.ReLU", "F.relu"
 
     def module_in_place(self) -> Call:
         return Call("nn.ReLU", Setting("inplace", True, False))
 
 
-class Sigmoid(Activation, name="sigmoid"):
+class Sigmoid(Invertible, name="sigmoid"):
     """1 / (1 + exp(-x))."""
 
-    class_name, function = "Sigmoid", "torch.sigmoid"
+    torch = "nn.Sigmoid", "torch.sigmoid"
 
 
-class Tanh(Activation, name="tanh"):
+class Tanh(Invertible, name="tanh"):
     """The hyperbolic tangent."""
 
-    class_name, function = "Tanh", "torch.tanh"
+    torch = "nn.Tanh", "torch.tanh"
+
+
+class Exp(Invertible, name="exp"):
+    """e to the power x."""
+
+    torch = function_module("Exp", "x.exp()"), "torch.exp"
+
+
+class Relu6(Activation, name="relu6"):
+    """x, clipped to the range 0 to 6."""
+
+    torch = "nn.ReLU6", "F.relu6"
 
 
 class Silu(Activation, name="silu"):
-    """x * sigmoid(x)."""
+    """x * sigmoid(x), also called swish."""
 
-    class_name, function = "SiLU", "F.silu"
+    torch = "nn.SiLU", "F.silu"
 
 
-class Gelu(Op, name="gelu"):
+class Selu(Activation, name="selu"):
+    """The scaled exponential linear unit."""
+
+    torch = "nn.SELU", "F.selu"
+
+
+class Mish(Activation, name="mish"):
+    """x * tanh(softplus(x))."""
+
+    torch = "nn.Mish", "F.mish"
+
+
+class Softplus(Activation, name="softplus"):
+    """log(1 + exp(x))."""
+
+    torch = "nn.Softplus", "F.softplus"
+
+
+class Hardswish(Activation, name="hardswish"):
+    """x * hardsigmoid(x)."""
+
+    torch = "nn.Hardswish", "F.hardswish"
+
+
+class Hardsigmoid(Activation, name="hardsigmoid"):
+    """relu6(x + 3) / 6."""
+
+    torch = "nn.Hardsigmoid", "F.hardsigmoid"
+
+
+class Abs(Activation, name="abs"):
+    """The absolute value."""
+
+    torch = function_module("Abs", "x.abs()"), "torch.abs"
+
+
+class Log(Activation, name="log"):
+    """The natural logarithm."""
+
+    torch = function_module("Log", "x.log()"), "torch.log"
+
+
+class Tuned(Op):
+    """An activation with settings."""
+
+    call: Call
+
+    def module(self) -> Call:
+        return self.call
+
+    def caption(self) -> str:
+        return " ".join([self.name, *(f"{part.value:g}" for part in self.call.parts if _is_number(part))])  # type: ignore[union-attr]
+
+
+def _is_number(part: Call | Setting) -> bool:
+    return isinstance(part, Setting) and type(part.value) in (int, float) and not part.is_width
+
+
+class Gelu(Tuned, name="gelu"):
     """The Gaussian error linear unit."""
 
-    family = "activation"
-
     def __init__(self, x: Shape, approximate: Annotated[str, one_of("none", "tanh")] = "none") -> None:
-        self.shape, self.approximate = x, approximate
-
-    def module(self) -> Call:
-        return Call("nn.GELU", Setting("approximate", self.approximate, "none"))
+        self.shape, self.call = x, Call("nn.GELU", Setting("approximate", approximate, "none"))
 
 
-class LeakyRelu(Op, name="leaky_relu"):
+class LeakyRelu(Tuned, name="leaky_relu"):
     """x where it is positive, and `negative_slope * x` elsewhere."""
 
-    family = "activation"
-
     def __init__(self, x: Shape, negative_slope: Number = 0.01) -> None:
-        self.shape, self.slope = x, negative_slope
+        self.shape, self.call = x, Call("nn.LeakyReLU", Setting("negative_slope", negative_slope, 0.01))
 
-    def module(self) -> Call:
-        return Call("nn.LeakyReLU", Setting("negative_slope", self.slope, 0.01))
+
+class Prelu(Tuned, name="prelu"):
+    """A leaky ReLU that learns its slope: one for all, or one for each channel."""
+
+    def __init__(self, x: Shape, per_channel: Flag = False, init: Number = 0.25) -> None:
+        self.shape, self.parameters = x, require_channels_first("prelu", x) if per_channel else 1
+        self.call = Call("nn.PReLU", width("channels", self.parameters), Setting("init", init, 0.25))
+
+
+class Elu(Tuned, name="elu"):
+    """x where it is positive, and `alpha * (exp(x) - 1)` elsewhere."""
+
+    def __init__(self, x: Shape, alpha: Number = 1.0) -> None:
+        self.shape, self.call = x, Call("nn.ELU", Setting("alpha", alpha, 1.0))
+
+
+class Hardtanh(Tuned, name="hardtanh"):
+    """x, clipped to a range."""
+
+    def __init__(self, x: Shape, min_val: Number = -1.0, max_val: Number = 1.0) -> None:
+        if min_val >= max_val:
+            raise error("argument", f"min_val must be below max_val, but they are {min_val} and {max_val}")
+        self.shape, self.call = x, Call("nn.Hardtanh", Setting("min_val", min_val), Setting("max_val", max_val))
+
+
+SCALE = function_module("Scale", "x * self.factor", factor="float")
+SHIFT = function_module("Shift", "x + self.amount", amount="float")
+POWER = function_module("Power", "x**self.exponent", exponent="float")
+
+
+class Scale(Tuned, name="scale"):
+    """Multiplies by a constant."""
+
+    keeps_input = False
+
+    def __init__(self, x: Shape, factor: Number) -> None:
+        self.shape, self.call = x, Call(SCALE, Setting("factor", factor))
+
+
+class Shift(Tuned, name="shift"):
+    """Adds a constant."""
+
+    keeps_input = False
+
+    def __init__(self, x: Shape, amount: Number) -> None:
+        self.shape, self.call = x, Call(SHIFT, Setting("amount", amount))
+
+
+class Power(Tuned, name="pow"):
+    """Raises to a constant power."""
+
+    def __init__(self, x: Shape, exponent: Number) -> None:
+        self.shape, self.call = x, Call(POWER, Setting("exponent", exponent))
 
 
 class Softmax(Op, name="softmax"):
     """Positive values that sum to 1 along an axis, by default the channels."""
 
-    family = "activation"
+    keeps_input, keeps_output = False, True
+    class_name = "nn.Softmax"
 
     def __init__(self, x: Shape, axis: Axis = None) -> None:
         self.shape, self.axis = x, axis_of(axis, x)
         self.mixes_positions = x.roles[self.axis] == SPATIAL
 
     def module(self) -> Call:
-        return Call("nn.Softmax", Setting("dim", self.axis + 1, None))
+        return Call(self.class_name, Setting("dim", self.axis + 1, None))
 
     def expression(self, *inputs: str) -> str:
-        return f"{inputs[0]}.softmax(dim={self.axis + 1})"
+        return f"{inputs[0]}.{self.name}(dim={self.axis + 1})"
 
 
-SCALE = helper("""
-class Scale(nn.Module):
-    def __init__(self, factor: float) -> None:
+class LogSoftmax(Softmax, name="log_softmax"):
+    """The logarithm of `softmax`."""
+
+    class_name = "nn.LogSoftmax"
+
+
+class Noise(Tuned):
+    family = "noise"
+    keeps_input = False
+
+
+class Dropout(Noise, name="dropout"):
+    """In training, zeroes each value with probability `p` and scales the rest up. With `maps`, whole maps."""
+
+    def __init__(self, x: Shape, p: Fraction = 0.5, maps: Flag = False) -> None:
+        self.shape, self.kept_bytes = x, 0 if maps or not p else 4 * x.values
+        self.call = Call(f"nn.Dropout{require_maps('dropout', x)}d" if maps else "nn.Dropout", Setting("p", p))
+
+
+DROP_PATH = helper('''
+class DropPath(nn.Module):
+    """In training, zeroes whole samples with probability `p` (stochastic depth)."""
+
+    def __init__(self, p: float) -> None:
         super().__init__()
-        self.factor = factor
+        self.p = p
 
     def forward(self, x: Tensor) -> Tensor:
-        return x * self.factor
-""")
+        if not (self.training and self.p):
+            return x
+        return x * F.dropout(x.new_ones(x.shape[0], *[1] * (x.ndim - 1)), self.p)
+''')
 
 
-class Scale(Op, name="scale"):
-    """Multiplies by a constant."""
+class DropPath(Noise, name="droppath"):
+    """In training, zeroes a whole sample with probability `p` and scales the rest up: stochastic depth."""
 
-    family = "activation"
-
-    def __init__(self, x: Shape, factor: Number) -> None:
-        self.shape, self.factor = x, factor
-
-    def module(self) -> Call:
-        return Call(SCALE, Setting("factor", self.factor))
-
-    def caption(self) -> str:
-        return f"scale {self.factor:g}"
-
-
-class Dropout(Op, name="dropout"):
-    """In training, zeroes each value with probability `p` and scales the rest up."""
-
-    family = "noise"
-
-    def __init__(self, x: Shape, p: Fraction = 0.5) -> None:
-        self.shape, self.p = x, p
-
-    def module(self) -> Call:
-        return Call("nn.Dropout", Setting("p", self.p))
-
-    def caption(self) -> str:
-        return f"dropout {self.p:g}"
+    def __init__(self, x: Shape, p: Fraction) -> None:
+        self.shape, self.call = x, Call(DROP_PATH, Setting("p", p))

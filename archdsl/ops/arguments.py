@@ -26,6 +26,10 @@ def _number(value: Any) -> bool:
     return type(value) in (int, float)
 
 
+def is_extent(value: Any) -> bool:
+    return _wholes(value, 1)
+
+
 Ints = int | tuple[int, ...]
 
 Count = Annotated[int, Rule("a whole number above 0", lambda v: _whole(v, 1))]
@@ -37,6 +41,9 @@ Padding = Annotated[
     Ints | str,
     Rule("a whole number, one for each axis, 'same' or 'valid'", lambda v: v in ("same", "valid") or _wholes(v, 0)),
 ]
+Whole = Annotated[int, Rule("a whole number", lambda v: type(v) is int)]
+# An op whose only argument has this kind takes the numbers without brackets too.
+Wholes = Annotated[tuple[int, ...], Rule("whole numbers", lambda v: type(v) is tuple and _wholes(v, -(2**31)))]
 Flag = Annotated[bool, Rule("true or false", lambda v: type(v) is bool)]
 Number = Annotated[float, Rule("a number", _number)]
 Positive = Annotated[float, Rule("a number above 0", lambda v: _number(v) and v > 0)]
@@ -50,6 +57,19 @@ def one_of(*choices: str) -> Rule:
 
 
 Scheme = Annotated[str, one_of(*SCHEMES)]
+
+
+PLAIN_TYPES = {int: Whole, float: Number, bool: Flag, str: Annotated[str, Rule("a string", lambda v: type(v) is str)]}
+
+
+def rule_of(annotation: Any) -> Rule:
+    """A user's op may annotate with a plain type, or not at all."""
+    rules = getattr(PLAIN_TYPES.get(annotation, annotation), "__metadata__", ())
+    return rules[0] if rules else Rule("plain data", _is_data)
+
+
+def _is_data(value: Any) -> bool:
+    return all(map(_is_data, value)) if type(value) is tuple else value is None or type(value) in PLAIN_TYPES
 
 
 def each_axis(name: str, value: Ints, x: Shape) -> tuple[int, ...]:
@@ -69,3 +89,7 @@ def axis_of(axis: int | None, x: Shape) -> int:
     if not -x.rank <= axis < x.rank:
         raise error("axis", f"the shape {x} has no axis {axis}", hint="axes count from 0, without the batch axis")
     return axis % x.rank
+
+
+def axes_of(axes: Ints, x: Shape) -> list[int]:
+    return sorted({axis_of(axis, x) for axis in ((axes,) if isinstance(axes, int) else axes)})

@@ -1,6 +1,7 @@
 """What every op says about itself."""
 
 import inspect
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache
 from typing import Any, ClassVar, NamedTuple
 
@@ -9,6 +10,7 @@ from ..ir import Layer, Network, Shape
 from .code import Call
 
 OPS: dict[str, type["Op"]] = {}
+PLUGINS = "archdsl.ops"
 
 
 class Window(NamedTuple):
@@ -20,27 +22,49 @@ class Window(NamedTuple):
     after: int
 
 
+class AxisMap(NamedTuple):
+    """Which input positions each output position reads along one axis, were the axis endless.
+
+    The pattern repeats after `outputs` positions, by when it has moved on by `inputs`.
+    """
+
+    outputs: int
+    inputs: int
+    reads: Callable[[int], Sequence[int]]  # in rising order
+
+
 class Op:
-    """An op applied to known shapes.
+    """An op applied to known shapes. Subclass it with `name=` to add an op to the language.
 
     The constructor's parameters after the first are the op's arguments in a spec. It raises `ArchError`
-    if they don't fit the input, and otherwise sets the attributes below.
+    if they don't fit the input, and otherwise sets those of the attributes below that apply.
     """
 
     name: ClassVar[str]
-    family: ClassVar[str]
-    # The backward pass doesn't read the output, so the next op may overwrite it.
+    family: ClassVar[str] = "activation"  # picks its colour in a diagram
+    # What the backward pass keeps. If not the output, the next op may overwrite that.
+    keeps_input: bool = True
+    keeps_output: bool = False
     output_is_scratch: ClassVar[bool] = False
+    is_view: ClassVar[bool] = False  # the output shares the input's memory
+    is_module: ClassVar[bool] = True  # else `module` builds a tensor, and `use` says what to do with it
 
     shape: Shape
     parameters = 0
+    buffers = 0
     macs = 0
+    kept_bytes = 0  # for the backward pass and one sample, beside the input and output
     windows: tuple[Window, ...] = ()  # one for each spatial axis; none if the op works position by position
+    spatial_order: tuple[int, ...] = ()  # if the op reorders the spatial axes
     mixes_positions = False  # every output depends on every position of the input
+    gathers_statistics = False  # each output depends on its own position, and a little on all
+    reads_input = True
     warning: str | None = None
 
     def __init_subclass__(cls, name: str | None = None) -> None:
         if name:
+            if name in OPS and OPS[name].__module__.startswith(__package__):
+                raise ValueError(f"archdsl already has an op called {name!r}")
             cls.name = name
             OPS[name] = cls
 
@@ -50,7 +74,7 @@ class Op:
     @classmethod
     @cache
     def signature(cls) -> dict[str, inspect.Parameter]:
-        return dict(list(inspect.signature(cls).parameters.items())[1:])
+        return dict(list(inspect.signature(cls, eval_str=True).parameters.items())[1:])
 
     @classmethod
     def on(cls, inputs: list[Shape], arguments: dict[str, Any]) -> "Op":
@@ -60,13 +84,27 @@ class Op:
         """The constructor call of the PyTorch module."""
         raise NotImplementedError
 
-    def module_in_place(self) -> Call:
-        """The same, where the module may overwrite its input."""
-        return self.module()
+    def module_in_place(self) -> Call | None:
+        """The same, if the module can overwrite its input."""
+        return None
+
+    def use(self, module: str, x: str) -> str:
+        """The Python expression that applies the module."""
+        return f"{module}({x})"
 
     def expression(self, *inputs: str) -> str | None:
         """The op as a Python expression, if it needs no module."""
         return None
+
+    def axis_maps(self) -> list[AxisMap]:
+        def sliding(extent: int, stride: int, before: int, after: int) -> AxisMap:
+            return AxisMap(1, stride, lambda at: range(at * stride - before, at * stride - before + extent))
+
+        return [sliding(*window) for window in self.windows]
+
+    def weight_shapes(self) -> object:
+        """Equal for ops that could load each other's weights."""
+        return self.name, self.parameters, self.buffers
 
     def caption(self) -> str:
         """A few words for a diagram."""
@@ -74,9 +112,11 @@ class Op:
 
 
 class MergeOp(Op):
-    """An op that joins branches. Its module takes the branches' modules before its own settings."""
+    """An op that joins branches. It must have an `expression`."""
 
     family = "merge"
+    # A module that takes the branches' modules, if there is one, lets a block be a plain chain.
+    class_name: ClassVar[str | None] = None
 
     def __init__(self, xs: tuple[Shape, ...]) -> None:
         raise NotImplementedError
@@ -84,6 +124,21 @@ class MergeOp(Op):
     @classmethod
     def on(cls, inputs: list[Shape], arguments: dict[str, Any]) -> Op:
         return cls(tuple(inputs), **arguments)
+
+    def module(self) -> Call:
+        return Call(self.class_name or self.name)
+
+
+@cache
+def load_plugins() -> None:
+    """Import the ops that other packages offer. The search is slow, so it waits for a name that isn't known."""
+    from importlib.metadata import entry_points
+
+    for entry in entry_points(group=PLUGINS):
+        try:
+            entry.load()
+        except Exception as problem:
+            raise error("plugin", f"the op {entry.name!r} from {entry.value} failed to load: {problem!r}") from None
 
 
 def op_of(layer: Layer, network: Network) -> Op:
@@ -93,8 +148,15 @@ def op_of(layer: Layer, network: Network) -> Op:
 def require_maps(name: str, x: Shape) -> int:
     """The number of spatial axes of `x`, which must be channels followed by one to three of them."""
     if x.roles not in ("cs", "css", "csss"):
-        raise error("shape", f"{name} needs channels followed by 1 to 3 spatial axes, but its input is {x}")
+        hint = "it must come before flatten or global pooling" if x.rank == 1 else "permute or as_maps can arrange that"
+        raise error("shape", f"{name} needs channels followed by 1 to 3 spatial axes, but its input is {x}", hint=hint)
     return len(x.size)
+
+
+def require_channels_first(name: str, x: Shape) -> int:
+    if x.channel_axis != 0 or x.rank > 4:
+        raise error("shape", f"{name} needs channels first and at most 3 more axes, but its input is {x}")
+    return x.dims[0]
 
 
 def slide(name: str, x: Shape, windows: tuple[Window, ...], ceil_mode: bool = False) -> tuple[int, ...]:
@@ -109,3 +171,8 @@ def slide(name: str, x: Shape, windows: tuple[Window, ...], ceil_mode: bool = Fa
             raise error("too-small", message, hint="use a larger input, more padding or fewer strides")
         counts.append(count)
     return tuple(counts)
+
+
+def sides(windows: Iterable[Window]) -> tuple[int, ...]:
+    """The padding of `windows` in PyTorch's order, last axis first."""
+    return tuple(side for window in reversed(list(windows)) for side in (window.before, window.after))

@@ -1,5 +1,6 @@
 """The pieces from which an op describes its PyTorch module."""
 
+import keyword
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,6 +8,14 @@ REQUIRED: Any = object()
 
 # Source that a generated file includes when it uses the name.
 HELPERS: dict[str, str] = {}
+# The other names that generated code relies on.
+RESERVED = frozenset(
+    "self torch nn F Tensor x outputs range super int float tuple bool dict str slice zip reversed getattr setattr".split()
+)  # noqa: SIM905
+
+
+def is_plain_name(name: str) -> bool:
+    return name.isascii() and name.isidentifier() and not keyword.iskeyword(name)
 
 
 @dataclass(eq=False, slots=True)
@@ -24,9 +33,10 @@ class Call:
         self.head = head
         self.parts = parts
 
-    def key(self) -> tuple[Any, ...]:
-        """Equal for calls that build the same module."""
-        return (self.head, *(part.key() if isinstance(part, Call) else part.value for part in self.parts))
+    def key(self, widths: bool = True) -> tuple[Any, ...]:
+        """Equal for calls that build the same module, or without `widths`, the same but for those."""
+        parts = (part for part in self.parts if widths or isinstance(part, Call) or not part.is_width)
+        return (self.head, *(part.key(widths) if isinstance(part, Call) else part.value for part in parts))
 
 
 def width(name: str, value: int) -> Setting:
@@ -47,3 +57,16 @@ def helper(source: str) -> str:
     name = source.split()[1].partition("(")[0]
     HELPERS[name] = source.strip()
     return name
+
+
+def function_module(name: str, expression: str, **annotations: str) -> str:
+    """Register a module that returns `expression`, of `x` and of its own settings, and return its name."""
+    parameters = "".join(f", {setting}: {kind}" for setting, kind in annotations.items())
+    stores = "".join(f"        self.{setting} = {setting}\n" for setting in annotations)
+    constructor = f"    def __init__(self{parameters}) -> None:\n        super().__init__()\n{stores}\n"
+    forward = f"    def forward(self, x: Tensor) -> Tensor:\n        return {expression}"
+    return helper(f"class {name}(nn.Module):\n{constructor * bool(annotations)}{forward}")
+
+
+def by_keyword(head: str, **values: Any) -> Call:
+    return Call(head, *(Setting(name, value, object()) for name, value in values.items()))

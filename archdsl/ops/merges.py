@@ -1,8 +1,10 @@
 """Ops that join branches."""
 
+from functools import reduce
+
 from ..diagnostics import ArchError, error
 from ..ir import Shape
-from ..ir.shape import OTHER, SPATIAL
+from ..ir.shape import CHANNEL, OTHER, SPATIAL
 from .arguments import Axis, axis_of
 from .base import MergeOp
 from .code import Call, Setting, helper
@@ -38,12 +40,12 @@ def mismatch(requirement: str, xs: tuple[Shape, ...]) -> ArchError:
 
 
 class AlongAxis(MergeOp):
+    keeps_input = False
     axis: int
-    class_name: str
     function: str
 
     def module(self) -> Call:
-        return Call(self.class_name, Setting("dim", self.axis + 1, 1))
+        return Call(str(self.class_name), Setting("dim", self.axis + 1, 1))
 
     def expression(self, *inputs: str) -> str:
         return f"torch.{self.function}([{', '.join(inputs)}], dim={self.axis + 1})"
@@ -79,7 +81,6 @@ class Stack(AlongAxis, name="stack"):
 
 
 class Elementwise(MergeOp):
-    class_name: str
     sign: str
 
     def __init__(self, xs: tuple[Shape, ...]) -> None:
@@ -88,10 +89,8 @@ class Elementwise(MergeOp):
         axes = list(zip(*(x.dims for x in xs), strict=True))
         if any(len(set(lengths) - {1}) > 1 for lengths in axes):
             raise mismatch(f"{self.name} needs each axis to be equal or of length 1", xs)
-        self.shape = Shape(tuple(map(max, axes)), xs[0].roles)
-
-    def module(self) -> Call:
-        return Call(self.class_name)
+        roles = max((x.roles for x in xs), key=lambda roles: CHANNEL in roles)
+        self.shape = Shape(tuple(map(max, axes)), roles)
 
     def expression(self, *inputs: str) -> str:
         return f" {self.sign} ".join(inputs)
@@ -100,7 +99,7 @@ class Elementwise(MergeOp):
 class Add(Elementwise, name="add"):
     """Sums the branches. Axes of length 1 broadcast."""
 
-    sign = "+"
+    sign, keeps_input = "+", False
     class_name = helper(ELEMENTWISE.format(name="Add", verb="adds", sign=sign))
 
 
@@ -109,6 +108,25 @@ class Mul(Elementwise, name="mul"):
 
     sign = "*"
     class_name = helper(ELEMENTWISE.format(name="Mul", verb="multiplies", sign=sign))
+
+
+class Sub(Elementwise, name="sub"):
+    """The first branch minus the others."""
+
+    sign, keeps_input = "-", False
+
+
+class Div(Elementwise, name="div"):
+    """The first branch divided by the others."""
+
+    sign = "/"
+
+
+class Maximum(Elementwise, name="maximum"):
+    """The largest of the branches, value by value."""
+
+    def expression(self, *inputs: str) -> str:
+        return reduce("torch.maximum({}, {})".format, inputs)
 
 
 WEIGHTED_SUM = helper('''
@@ -132,14 +150,13 @@ class WeightedSum(nn.ModuleList):
 class WeightedSum(MergeOp, name="weighted_sum"):
     """Sums the first branch over its first axis, with one weight from the second branch for each entry."""
 
+    class_name = WEIGHTED_SUM_MODULE
+
     def __init__(self, xs: tuple[Shape, ...]) -> None:
         if len(xs) != 2 or xs[1].rank != 1 or xs[0].dims[:1] != xs[1].dims:
             raise mismatch("weighted_sum needs a stack of n tensors and then n weights", xs)
         self.shape = xs[0].keeping(list(range(1, xs[0].rank)))
         self.mixes_positions = xs[0].roles[0] == SPATIAL
-
-    def module(self) -> Call:
-        return Call(WEIGHTED_SUM_MODULE)
 
     def expression(self, *inputs: str) -> str:
         return f"{WEIGHTED_SUM}({inputs[0]}, {inputs[1]})"

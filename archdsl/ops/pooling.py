@@ -5,7 +5,7 @@ from math import inf
 from ..diagnostics import error
 from ..ir import Shape
 from .arguments import Extent, Flag, Padding, Stride, each_axis
-from .base import Op, Window, require_maps, slide
+from .base import Op, Window, require_maps, sides, slide
 from .code import Call, Setting, collapse, per_axis
 
 
@@ -31,17 +31,16 @@ class Pool(Op):
         self.is_even = all(window.before == window.after for window in self.windows)
         self.shape = Shape.of_maps(x.dims[0], *slide(self.name, x, self.windows, self.ceil_mode))
 
-    def pool(self, kind: str, fill: float) -> Call:
+    def pool(self, kind: str, fill: float, *more: Setting) -> Call:
         settings = [per_axis("kernel_size", self.kernel)]
         if self.stride != self.kernel:
             settings.append(per_axis("stride", self.stride, None))
         if self.is_even:
             settings.append(per_axis("padding", tuple(window.before for window in self.windows), 0))
-        pool = Call(f"nn.{kind}Pool{self.rank}d", *settings, Setting("ceil_mode", self.ceil_mode, False))
+        pool = Call(f"nn.{kind}Pool{self.rank}d", *settings, Setting("ceil_mode", self.ceil_mode, False), *more)
         if self.is_even:
             return pool
-        sides = tuple(side for window in reversed(self.windows) for side in (window.before, window.after))
-        pad = Call(f"nn.ConstantPad{self.rank}d", Setting("padding", sides), Setting("fill", fill))
+        pad = Call(f"nn.ConstantPad{self.rank}d", Setting("padding", sides(self.windows)), Setting("fill", fill))
         return Call("nn.Sequential", pad, pool)
 
     def caption(self) -> str:
@@ -52,15 +51,35 @@ class Pool(Op):
 class MaxPool(Pool, name="maxpool"):
     """The largest value in each window. The stride defaults to the kernel."""
 
+    @property
+    def kept_bytes(self) -> int:  # type: ignore[override]
+        return 8 * self.shape.values  # the winners' indices
+
     def module(self) -> Call:
         return self.pool("Max", -inf)
 
 
 class AvgPool(Pool, name="avgpool"):
-    """The mean of each window, counting padding as zeros. The stride defaults to the kernel."""
+    """The mean of each window. The stride defaults to the kernel."""
+
+    def __init__(
+        self,
+        x: Shape,
+        kernel_size: Extent,
+        stride: Stride = None,
+        padding: Padding = 0,
+        ceil_mode: Flag = False,
+        count_include_pad: Flag = True,
+    ) -> None:
+        super().__init__(x, kernel_size, stride, padding, ceil_mode)
+        self.counts_padding = count_include_pad
+        if not (count_include_pad or self.is_even):
+            raise error("argument", "count_include_pad = false needs the same padding on both sides")
+        if self.rank == 3 and any(length < taps for length, taps in zip(x.size, self.kernel, strict=True)):
+            raise error("too-small", f"a 3-d avgpool can't be larger than its input, {x}")
 
     def module(self) -> Call:
-        return self.pool("Avg", 0.0)
+        return self.pool("Avg", 0.0, Setting("count_include_pad", self.counts_padding, True))
 
 
 class GlobalPool(Op):
@@ -81,7 +100,7 @@ class GlobalPool(Op):
 class GlobalAvgPool(GlobalPool, name="global_avgpool"):
     """The mean of each map: one number a channel. `keepdim` keeps the spatial axes, at length 1."""
 
-    kind = "Avg"
+    kind, keeps_input = "Avg", False
 
 
 class GlobalMaxPool(GlobalPool, name="global_maxpool"):

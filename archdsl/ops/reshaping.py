@@ -1,17 +1,25 @@
-"""Ops that rearrange or reduce axes."""
+"""Ops that rearrange, cut or reduce axes."""
+
+from itertools import accumulate
+from math import prod
+from operator import mul
+from typing import Annotated, ClassVar
 
 from ..diagnostics import error
 from ..ir import Shape
-from ..ir.shape import SPATIAL
-from .arguments import Axes, Flag, axis_of
-from .base import Op
-from .code import Call, Setting, helper
+from ..ir.shape import CHANNEL, OTHER, SPATIAL
+from .arguments import Axes, Axis, Count, Flag, Rule, Whole, Wholes, axes_of, axis_of
+from .base import Op, Window, require_channels_first, require_maps
+from .code import Call, Setting, by_keyword, function_module
 
 
-class Identity(Op, name="identity"):
-    """Passes its input on."""
-
+class View(Op):
     family = "shape"
+    keeps_input, is_view = False, True
+
+
+class Identity(View, name="identity"):
+    """Passes its input on."""
 
     def module(self) -> Call:
         return Call("nn.Identity")
@@ -20,16 +28,20 @@ class Identity(Op, name="identity"):
         return inputs[0]
 
 
-class Flatten(Op, name="flatten"):
-    """Joins all axes into one."""
-
-    family = "shape"
+class AsMaps(Identity, name="as_maps"):
+    """Changes nothing, but from here on the first axis counts as channels and the others as spatial."""
 
     def __init__(self, x: Shape) -> None:
-        if not x.rank:
-            raise error("shape", "flatten needs at least one axis, but its input is a scalar")
-        self.shape = Shape.of_maps(x.values)
-        self.mixes_positions = bool(x.size)
+        self.shape = Shape.of_maps(x.dims[axis_of(0, x)], *x.dims[1:])
+        self.mixes_positions = self.shape != x
+
+
+class Flatten(View, name="flatten"):
+    """Joins all axes into one."""
+
+    def __init__(self, x: Shape) -> None:
+        axis_of(0, x)
+        self.shape, self.mixes_positions = Shape.of_maps(x.values), bool(x.size)
 
     def module(self) -> Call:
         return Call("nn.Flatten")
@@ -38,32 +50,162 @@ class Flatten(Op, name="flatten"):
         return f"{inputs[0]}.flatten(1)"
 
 
-MEAN = helper("""
-class Mean(nn.Module):
-    def __init__(self, dim: tuple[int, ...], keepdim: bool = False) -> None:
-        super().__init__()
-        self.dim, self.keepdim = dim, keepdim
-
-    def forward(self, x: Tensor) -> Tensor:
-        return x.mean(self.dim, self.keepdim)
-""")
+RESHAPE = function_module("Reshape", "x.reshape(x.shape[0], *self.shape)", shape="tuple[int, ...]")
 
 
-class Mean(Op, name="mean"):
-    """The mean over `axis`, or over every axis but `keep`."""
+class Reshape(View, name="reshape"):
+    """The same values in a new shape, where one length may be -1.
 
+    Channels stay channels if their axis is untouched. Otherwise the first axis holds them. The rest are spatial.
+    """
+
+    def __init__(self, x: Shape, dims: Wholes) -> None:
+        known = prod(dim for dim in dims if dim != -1)
+        lengths = tuple(x.values // max(1, known) if dim == -1 else dim for dim in dims)
+        if dims.count(-1) > 1 or prod(lengths) != x.values or min(lengths, default=1) < 1:
+            raise error("shape", f"can't reshape the {x.values:,} values of {x} to {list(dims)}")
+        before = prod(x.dims[: x.channel_axis]), x.channels
+        places = list(zip(accumulate(lengths, mul, initial=1), lengths, strict=False))
+        channel = places.index(before) if before in places else 0
+        self.shape = Shape(lengths, "".join(CHANNEL if axis == channel else SPATIAL for axis in range(len(lengths))))
+        self.mixes_positions = self.shape.size != x.size
+
+    def module(self) -> Call:
+        return Call(RESHAPE, Setting("shape", self.shape.dims))
+
+    def caption(self) -> str:
+        return f"reshape {str(self.shape).replace('x', '×')}"
+
+
+PERMUTE = function_module("Permute", "x.permute(self.dims)", dims="tuple[int, ...]")
+
+
+class Permute(View, name="permute"):
+    """Reorders the axes: `permute(1, 2, 0)` puts the channels last."""
+
+    def __init__(self, x: Shape, axes: Wholes) -> None:
+        order = [axis_of(axis, x) for axis in axes]
+        if sorted(order) != list(range(x.rank)):
+            raise error("argument", f"permute needs each of the {x.rank} axes of {x} once, but got {list(axes)}")
+        spatial = [axis for axis in order if x.roles[axis] == SPATIAL]
+        self.shape, self.dims = x.keeping(order), (0, *(axis + 1 for axis in order))
+        self.spatial_order = tuple(map(sorted(spatial).index, spatial))
+
+    def module(self) -> Call:
+        return Call(PERMUTE, Setting("dims", self.dims))
+
+    def expression(self, *inputs: str) -> str:
+        return f"{inputs[0]}.permute({', '.join(map(str, self.dims))})"
+
+
+class Tokens(View, name="tokens"):
+    """Maps as a sequence: a row of channels for each position."""
+
+    class_name = function_module("Tokens", "x.flatten(2).transpose(1, 2)")
+    mixes_positions = True
+
+    def __init__(self, x: Shape) -> None:
+        require_maps("tokens", x)
+        self.shape = Shape((prod(x.size), x.dims[0]), OTHER + CHANNEL)
+
+    def module(self) -> Call:
+        return Call(self.class_name)
+
+    def expression(self, *inputs: str) -> str:
+        return f"{inputs[0]}.flatten(2).transpose(1, 2)"
+
+
+SELECT = function_module("Select", "x.select(self.dim, self.index)", dim="int", index="int")
+SLICE = function_module(
+    "Slice", "x[(slice(None),) * self.dim + (slice(*self.span),)]", dim="int", span="tuple[int, ...]"
+)
+
+
+class Select(View, name="select"):
+    """One entry of an axis, which goes."""
+
+    def __init__(self, x: Shape, index: Whole, axis: Axis = None) -> None:
+        self.axis, self.index = axis_of(axis, x), index
+        if not -x.dims[self.axis] <= index < x.dims[self.axis]:
+            raise error("argument", f"axis {self.axis} of {x} has no entry {index}")
+        self.shape = x.keeping([other for other in range(x.rank) if other != self.axis])
+        self.mixes_positions = x.roles[self.axis] == SPATIAL
+
+    def module(self) -> Call:
+        return by_keyword(SELECT, dim=self.axis + 1, index=self.index)
+
+    def expression(self, *inputs: str) -> str:
+        return f"{inputs[0]}[{':, ' * (self.axis + 1)}{self.index}]"
+
+
+Bound = Annotated[int | None, Rule("a whole number", lambda v: v is None or type(v) is int)]
+
+
+class Slice(View, name="slice"):
+    """Part of an axis, as Python's `start:stop:step`."""
+
+    def __init__(self, x: Shape, start: Bound = None, stop: Bound = None, step: Count = 1, axis: Axis = None) -> None:
+        self.axis = axis_of(axis, x)
+        self.kept = kept = range(x.dims[self.axis])[start:stop:step]
+        if not kept:
+            raise error("too-small", f"this {self.name} leaves nothing of axis {self.axis} of {x}")
+        self.shape = x.resized(self.axis, len(kept))
+        cut = Window(1, step, -kept.start, 0)
+        self.windows = tuple(
+            cut if i == self.axis else Window(1, 1, 0, 0) for i in range(x.rank) if x.roles[i] == SPATIAL
+        )
+
+    def module(self) -> Call:
+        return by_keyword(SLICE, dim=self.axis + 1, span=(self.kept.start, self.kept.stop, self.kept.step))
+
+    def expression(self, *inputs: str) -> str:
+        step = f":{self.kept.step}" * (self.kept.step > 1)
+        return f"{inputs[0]}[{':, ' * (self.axis + 1)}{self.kept.start}:{self.kept.stop}{step}]"
+
+
+class Split(Slice, name="split"):
+    """The part numbered `index`, of `parts` equal ones along an axis."""
+
+    def __init__(self, x: Shape, parts: Count, index: Whole, axis: Axis = None) -> None:
+        length, left_over = divmod(x.dims[axis_of(axis, x)], parts)
+        if left_over or not 0 <= index < parts:
+            raise error("argument", f"axis {axis_of(axis, x)} of {x} has no part {index} of {parts} equal ones")
+        super().__init__(x, index * length, (index + 1) * length, 1, axis)
+
+
+class ChannelShuffle(Op, name="channel_shuffle"):
+    """Deals the channels of `groups` groups out in turn, as ShuffleNet does."""
+
+    family = "shape"
+    keeps_input = False
+    class_name = function_module(
+        "ChannelShuffle", "x.unflatten(1, (self.groups, -1)).transpose(1, 2).flatten(1, 2)", groups="int"
+    )
+
+    def __init__(self, x: Shape, groups: Count) -> None:
+        if require_channels_first(self.name, x) % groups:
+            raise error("argument", f"groups = {groups} must divide the {x.dims[0]} channels")
+        self.shape, self.groups = x, groups
+
+    def module(self) -> Call:
+        return Call(self.class_name, Setting("groups", self.groups))
+
+
+class Reduction(Op):
     family = "pool"
+    keeps_input = False
+    class_name: ClassVar[str]
 
     def __init__(self, x: Shape, axis: Axes = None, keep: Axes = None, keepdim: Flag = False) -> None:
         given = keep if axis is None else axis
         if given is None or (axis is not None and keep is not None):
-            raise error("argument", "mean takes either the axis to average or the one to keep", hint="mean(axis = 0)")
-        named = {axis_of(item, x) for item in ((given,) if isinstance(given, int) else given)}
+            message = f"{self.name} takes either the axis to reduce or the one to keep"
+            raise error("argument", message, hint=f"write {self.name}(axis = 0) or {self.name}(keep = 0)")
+        named = axes_of(given, x)
         self.axes = [index for index in range(x.rank) if (index in named) == (keep is None)]
         if not self.axes:
-            raise error("argument", f"mean has no axis of {x} left to average")
-        self.keepdim = keepdim
-        self.mixes_positions = any(x.roles[index] == SPATIAL for index in self.axes)
+            raise error("argument", f"{self.name} has no axis of {x} left to reduce")
+        self.keepdim, self.mixes_positions = keepdim, bool(x.keeping(self.axes).size)
         if keepdim:
             self.shape = Shape(tuple(1 if index in self.axes else dim for index, dim in enumerate(x.dims)), x.roles)
         else:
@@ -71,4 +213,27 @@ class Mean(Op, name="mean"):
 
     def module(self) -> Call:
         dims = tuple(index + 1 for index in self.axes)
-        return Call(MEAN, Setting("dim", dims, None), Setting("keepdim", self.keepdim, False))
+        return Call(self.class_name, Setting("dim", dims, None), Setting("keepdim", self.keepdim, False))
+
+
+def _reduction(name: str, method: str) -> str:
+    return function_module(name, f"x.{method}(self.dim, self.keepdim)", dim="tuple[int, ...]", keepdim="bool = False")
+
+
+class Mean(Reduction, name="mean"):
+    """The mean over `axis`, or over every axis but `keep`."""
+
+    class_name = _reduction("Mean", "mean")
+
+
+class Sum(Reduction, name="sum"):
+    """The sum over `axis`, or over every axis but `keep`."""
+
+    class_name = _reduction("Sum", "sum")
+
+
+class Amax(Reduction, name="amax"):
+    """The largest value over `axis`, or over every axis but `keep`."""
+
+    keeps_input = keeps_output = True
+    class_name = _reduction("Amax", "amax")

@@ -23,14 +23,19 @@ class Node:
 
 
 class Graph:
-    def __init__(self, network: Network) -> None:
+    def __init__(self, network: Network, training: bool) -> None:
         self.shapes = list(network.shapes)
-        self.result = network.body.output
+        idle = [side for side in network.side_outputs if side.only_in_training and not training]
+        skipped = {layer.output for side in idle for layer in layers_of(side)}
+        self.results = {
+            key: tensor for key, tensor in network.outputs.items() if key not in {side.key for side in idle}
+        }
         self.readers: dict[int, list[Node]] = defaultdict(list)
         self.makers: dict[int, Node] = {}
         self._order: dict[Node, float] = {}
         for position, layer in enumerate(layers_of(network.body)):
-            self._add(Node(layer.op, layer.inputs, layer.output, layer, op_of(layer, network)), position)
+            if layer.output not in skipped:
+                self._add(Node(layer.op, layer.inputs, layer.output, layer, op_of(layer, network)), position)
 
     def nodes(self, kind: str | None = None) -> Iterator[Node]:
         """The nodes in execution order, less any that are replaced meanwhile."""
@@ -39,12 +44,12 @@ class Graph:
 
     def is_private(self, tensor: int, *readers: Node) -> bool:
         """Whether nothing but `readers` needs the tensor."""
-        return tensor != self.result and all(reader in readers for reader in self.readers[tensor])
+        return tensor not in self.results.values() and all(reader in readers for reader in self.readers[tensor])
 
     def follower(self, node: Node | None, kind: str | None = None) -> Node | None:
         """The only reader of a node's output, if it is of this kind."""
         readers = self.readers[node.output] if node else []
-        if node and len(readers) == 1 and kind in (None, readers[0].kind) and node.output != self.result:
+        if node and len(readers) == 1 and kind in (None, readers[0].kind) and node.output not in self.results.values():
             return readers[0]
         return None
 

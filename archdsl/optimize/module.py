@@ -3,22 +3,23 @@
 import copy
 import hashlib
 import warnings
-from collections import Counter
-from functools import cache, partial
+from collections.abc import Iterable
+from functools import cache, cached_property, partial
+from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
-from ..analysis import analyze
-from ..ir import Network
+from ..analysis import Report
+from ..ir import Network, Shape
 from ..runtime import run_source
 from . import tuning
 from .cpu.launch import is_available
-from .graph import Graph
+from .functions import channels_last
+from .recording import MOST_BYTES, Recording
 from .replay import warm_replay
-from .rewrites import rewrite
 from .source import FastSource
 
 HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
@@ -32,16 +33,12 @@ def optimized(model: nn.Module, network: Network, replayed: bool = False) -> nn.
 
     `replayed` says that its steps will be captured in a CUDA graph, where launching kernels costs nothing.
     """
-    graph = Graph(network)
-    rewrites = rewrite(graph)
-    if not rewrites:
-        return model
-    source = FastSource(network, graph)
-    for parameter in model.parameters():
-        if parameter.dim() == 4:
-            parameter.data = parameter.data.contiguous(memory_format=torch.channels_last)
+    source = FastSource(network)
+    for module in model.modules():
+        if isinstance(module, nn.Conv2d | nn.ConvTranspose2d):
+            module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
     model.__class__ = getattr(run_source(source.text), network.name)
-    model._fast_path = FastPath(model, network, source, rewrites, replayed)  # type: ignore[assignment]
+    model._fast_path = FastPath(model, network, source, replayed)  # type: ignore[assignment]
     return model
 
 
@@ -49,78 +46,123 @@ def fast_path_of(model: nn.Module) -> "FastPath | None":
     return getattr(model, "_fast_path", None)
 
 
+class _Unchanged:
+    """Watches modules for hooks, and for changes of class, children or settings."""
+
+    def __init__(self, modules: Iterable[nn.Module]) -> None:
+        self.any_training = True  # as of the last look
+        self.expected = [
+            (module, type(module), {**vars(module), "_modules": dict(module._modules), **{hook: {} for hook in HOOKS}})
+            for module in modules
+        ]
+
+    def holds(self) -> bool:
+        any_training = False
+        for module, kind, expected in self.expected:
+            state = module.__dict__
+            if state["training"]:
+                any_training = True
+            expected["training"] = state["training"]
+            if state != expected or type(module) is not kind:
+                return False
+        self.any_training = any_training
+        return True
+
+
 class FastPath:
-    def __init__(
-        self, model: nn.Module, network: Network, source: FastSource, rewrites: Counter[str], replayed: bool
-    ) -> None:
-        self.source, self.rewrites, self.replayed = source.text, rewrites, replayed
-        self.input, self.macs = network.input_shape.dims, analyze(network).macs
+    def __init__(self, model: nn.Module, network: Network, source: FastSource, replayed: bool) -> None:
+        self.source, self.rewrites, self.replayed = source.text, source.rewrites, replayed
+        report = Report(network)
+        self.inputs, self.macs = [network.shapes[tensor] for tensor in network.inputs.values()], report.macs
+        # A user's own op may do anything in Python, which a replay would skip.
+        is_builtin = all(type(op).__module__.startswith("archdsl.") for op in report.ops.values())
+        self.bytes_per_value = (
+            report.row(network.body).output_bytes / self.inputs[0].values if is_builtin else torch.inf
+        )
         self.modules = [model.get_submodule(".".join(path)) for path in source.paths]
         self.children = dict(model._modules)
         called = {id(module) for path in source.called for module in model.get_submodule(".".join(path)).modules()}
-        # The flat forward skips these modules' own, so it is right only while they stay as they were built.
-        self.skipped = [
-            (module, type(module), {**vars(module), "_modules": dict(module._modules), **{hook: {} for hook in HOOKS}})
-            for module in list(model.modules())[1:]
-            if id(module) not in called
-        ]
+        # The flat forward skips most modules' own, so it is right only while they stay as they were built.
+        self.skipped = _Unchanged(module for module in list(model.modules())[1:] if id(module) not in called)
+        self.called = _Unchanged(module for module in model.modules() if id(module) in called)
         self.enabled = True
         self.verdicts: dict[Any, bool] = {}
+        self.recordings: dict[Any, Recording | None] = {}
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**{name: value for name, value in vars(self).items() if name != "forward"}, "verdicts": {}}
+        return {
+            **{name: value for name, value in vars(self).items() if name != "code"},
+            "verdicts": {},
+            "recordings": {},
+        }
 
-    def run(self, x: Tensor) -> Tensor:
-        if "forward" not in vars(self):
-            self.forward = run_source(self.source).fast_forward
-        y = self.forward(self.modules, x.contiguous(memory_format=torch.channels_last) if x.dim() == 4 else x)
-        return y.contiguous()
+    @cached_property
+    def code(self) -> ModuleType:
+        return run_source(self.source)
 
-    def applies(self, model: nn.Module, x: Any) -> bool:
-        if not (self.enabled and self._takes(x) and _is_eager() and self._is_as_built(model)):
+    def flat(self, model: nn.Module, *inputs: Tensor) -> Any:
+        forward = self.code.in_training if model.training else self.code.in_eval
+        return forward(model, self.modules, *(channels_last(x) if x.dim() == 4 else x for x in inputs))
+
+    def run(self, model: nn.Module, *inputs: Tensor) -> Any:
+        x = inputs[0]
+        is_small = x.is_cpu and x.numel() * self.bytes_per_value <= MOST_BYTES
+        if model.training or torch.is_grad_enabled() or not (is_small and self.called.holds()):
+            return self.flat(model, *inputs)
+        if self.skipped.any_training or self.called.any_training:
+            return self.flat(model, *inputs)
+        key = *(each.shape for each in inputs), tuning.precision(x.device), torch.get_num_threads()
+        if key not in self.recordings:
+            # The first pass makes the choices that a recording must not contain. Only the latest size is kept.
+            self.recordings = {key: None}
+            return self.flat(model, *inputs)
+        recording = self.recordings.get(key)
+        if not (recording and recording.is_current()):
+            recording = self.recordings[key] = Recording(model, partial(self.flat, model), inputs)
+        outputs = recording.replay(inputs)
+        return self.flat(model, *inputs) if outputs is None else outputs
+
+    def applies(self, model: nn.Module, *inputs: Any) -> bool:
+        if not (self.enabled and all(map(_takes, inputs, self.inputs)) and _is_eager() and self._is_as_built(model)):
             return False
-        trains = torch.is_grad_enabled(), model.training
-        key = x.shape, x.device, trains, tuning.precision(x.device), torch.get_num_threads()
+        device = inputs[0].device
+        mode = torch.is_grad_enabled(), model.training, tuning.precision(device), self.replayed
+        key = *(x.shape for x in inputs), device, mode, torch.get_num_threads()
         if key not in self.verdicts:
-            if x.is_cuda and (torch.cuda.is_current_stream_capturing() or not _triton_works(x.device)):
+            if device.type == "cuda" and (torch.cuda.is_current_stream_capturing() or not _triton_works(device)):
                 return False
-            self.verdicts[key] = self._is_faster(model, x, f"{trains}, {key[3]}" + ", replayed" * self.replayed)
+            self.verdicts[key] = self._is_faster(model, inputs, mode)
         return self.verdicts[key]
 
     def is_in_use(self) -> bool:
         return self.enabled and any(self.verdicts.values())
 
-    def _takes(self, x: Any) -> bool:
-        if type(x) is not Tensor or x.dtype is not torch.float32 or x.dim() != len(self.input) + 1 or not x.numel():
-            return False
-        return is_available() if x.is_cpu else x.is_cuda
-
     def _is_as_built(self, model: nn.Module) -> bool:
-        for module, kind, expected in self.skipped:
-            state = module.__dict__
-            expected["training"] = state["training"]
-            if state != expected or type(module) is not kind:
-                return False
-        return model._modules == self.children
+        return model._modules == self.children and self.skipped.holds()
 
-    def _is_faster(self, model: nn.Module, x: Tensor, mode: str) -> bool:
+    def _is_faster(self, model: nn.Module, inputs: tuple[Tensor, ...], mode: object) -> bool:
         """Time both paths. The plain one runs first, so an input that doesn't fit gets PyTorch's own error."""
-        macs = max(1, self.macs * x[0].numel() / torch.Size(self.input).numel())
+        x = inputs[0]
+        macs = max(1, self.macs * x[0].numel() / self.inputs[0].values)
         most = max(2, tuning.power_of_two(int(TRIAL_MACS[x.device.type] / macs) + 1) // 2)
-        images = min(tuning.power_of_two(len(x)), most)
+        shapes = [(min(tuning.power_of_two(len(x)), most), *each.shape[1:]) for each in inputs]
 
         def trials() -> tuning.Trials:
-            twin = copy.deepcopy(model)  # so that the trials move no running statistics
-            sample = torch.randn(images, *x.shape[1:], device=x.device)
-            paths = {
-                PLAIN: partial(super(type(twin), twin).forward, sample),
-                FAST: partial(twin._fast_path.run, sample),
-            }  # type: ignore[union-attr]
-            steps = {name: tuning.with_backward(path, list(twin.parameters())) for name, path in paths.items()}
-            return {name: warm_replay(step, sample) for name, step in steps.items()} if self.replayed else steps
+            twin: Any = copy.deepcopy(model)  # so that the trials move no running statistics
+            samples = [torch.randn(shape, device=x.device) for shape in shapes]
+            paths = {PLAIN: super(type(twin), twin).forward, FAST: partial(twin._fast_path.flat, twin)}
+            weights = list(twin.parameters())
+            steps = {name: tuning.with_backward(partial(path, *samples), weights) for name, path in paths.items()}
+            return {name: warm_replay(step, samples[0]) for name, step in steps.items()} if self.replayed else steps
 
         name = hashlib.sha256(self.source.encode()).hexdigest()[:12]
-        return tuning.choose(f"network {name} on {(images, *x.shape[1:])}, {mode}", x.device, trials) == FAST
+        return tuning.choose(f"network {name} on {shapes}, {mode}", x.device, trials) == FAST
+
+
+def _takes(x: Any, shape: Shape) -> bool:
+    if type(x) is not Tensor or x.dtype is not torch.float32 or x.dim() != shape.rank + 1 or not x.numel():
+        return False
+    return is_available() if x.is_cpu else x.is_cuda
 
 
 def _is_eager() -> bool:

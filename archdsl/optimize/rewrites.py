@@ -18,6 +18,7 @@ def _is_plain_conv(node: Node | None, side: int) -> bool:
     window = (side, 1, side // 2, side // 2)
     return (
         node is not None
+        and node.op.padding_mode == "zeros"
         and node.op.kernel == (side, side)
         and node.op.windows == (window, window)
         and node.op.groups == 1
@@ -36,8 +37,7 @@ def drop_identities(graph: Graph) -> Matches:
     for node in graph.nodes("identity"):
         for reader in list(graph.readers[node.output]):
             graph.rewire(reader, tuple(node.inputs[0] if t == node.output else t for t in reader.inputs))
-        if graph.result == node.output:
-            graph.result = node.inputs[0]
+        graph.results = {key: node.inputs[0] if t == node.output else t for key, t in graph.results.items()}
         graph.replace([node])
     return iter(())
 

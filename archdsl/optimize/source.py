@@ -3,8 +3,10 @@
 from collections import Counter
 
 from ..emit.pytorch import helpers_for, pytorch_source
-from ..ir import Layer, Network, Path
+from ..emit.pytorch.printing import attribute
+from ..ir import MAIN, Layer, Network, Path
 from .graph import Graph, Node
+from .rewrites import rewrite
 
 # These also return their input, for its later readers to use. The gradient of those readers then arrives as an
 # argument of the backward pass, which adds it while it writes its own: autograd would take another pass to add them.
@@ -16,55 +18,72 @@ from archdsl.optimize import fused
 {helpers}
 
 
-def fast_forward(m, t0):
-{body}
+{functions}
 
 
 class {name}({name}):
-    def forward(self, x):
-        if torch.compiler.is_compiling() or not self._fast_path.applies(self, x):
-            return super().forward(x)
-        return self._fast_path.run(x)
+    def forward(self, {inputs}):
+        if torch.compiler.is_compiling() or not self._fast_path.applies(self, {inputs}):
+            return super().forward({inputs})
+        return self._fast_path.run(self, {inputs})
 """
 
 
 class FastSource:
-    def __init__(self, network: Network, graph: Graph) -> None:
+    def __init__(self, network: Network) -> None:
         self.paths: dict[Path, int] = {}  # the modules in `m`
         self.called: set[Path] = set()  # those that run as themselves
+        graph = Graph(network, training=True)
+        self.rewrites = rewrite(graph)
+        functions = [self._function("in_training", graph, network), "in_eval = in_training"]
+        if any(side.only_in_training for side in network.side_outputs):
+            rewrite(graph := Graph(network, training=False))
+            functions[1] = self._function("in_eval", graph, network)
+        code = "\n\n\n".join(functions)
+        parts = {"plain": pytorch_source(network), "helpers": helpers_for(f"{code}\ntorch"), "functions": code}
+        self.text = TEMPLATE.format(**parts, name=network.name, inputs=", ".join(network.inputs))
+
+    def _function(self, name: str, graph: Graph, network: Network) -> str:
         nodes = list(graph.nodes())
-        reads = Counter([graph.result, *(tensor for node in nodes for tensor in node.inputs)])
-        lines = []
+        reads = Counter([*graph.results.values(), *(tensor for node in nodes for tensor in node.inputs)])
+        lines, runs = [], set()
         for node in nodes:
             reads.subtract(node.inputs)
-            if "run" in node.options and f"run{node.options['run']} = fused.DenseRun()" not in lines:
-                lines.append(f"run{node.options['run']} = fused.DenseRun()")
+            run = f"run{node.options['run']}" if "run" in node.options else None
+            if run and run not in runs:
+                runs.add(run)
+                lines.append(f"{run} = fused.DenseRun()")
             passes = node.kind in PASS_INPUT_ON and len(node.inputs) == 1 and reads[node.inputs[0]] > 0
             targets = f"t{node.output}, t{node.inputs[0]}" if passes else f"t{node.output}"
             lines.append(f"{targets} = {self._call(node, passes)}")
             # Dropping names as they die keeps inference's memory to what is live.
             dead = [f"t{tensor}" for tensor in dict.fromkeys(node.inputs) if not reads[tensor]]
-            dead += [f"run{node.options['run']}"] if "run" in node.options and "goes_on" not in node.options else []
+            dead += [run] if run and "goes_on" not in node.options else []
             lines += [f"del {', '.join(dead)}"] if dead else []
-        body = "\n".join(f"    {line}" for line in [*lines, f"return t{graph.result}"])
-        helpers = helpers_for(f"def _():\n{body}\n    torch")
-        self.text = TEMPLATE.format(plain=pytorch_source(network), helpers=helpers, body=body, name=network.name)
+        results = {key: f"t{tensor}.contiguous()" for key, tensor in graph.results.items()}
+        by_key = ", ".join(f"{key!r}: {value}" for key, value in results.items())
+        lines.append(f"return {{{by_key}}}" if len(results) > 1 else f"return {results[MAIN]}")
+        inputs = ", ".join(f"t{tensor}" for tensor in network.inputs.values())
+        return "\n    ".join([f"def {name}(root, m, {inputs}):", *lines])
 
-    def _module(self, layer: Layer) -> str:
-        return f"m[{self.paths.setdefault(layer.path, len(self.paths))}]"
+    def _module(self, path: Path) -> str:
+        return f"m[{self.paths.setdefault(path, len(self.paths))}]" if path else "root"
 
     def _value(self, value: object) -> str:
         if isinstance(value, list):
             return f"({''.join(f'{self._value(item)}, ' for item in value)})"
-        return self._module(value) if isinstance(value, Layer) else repr(value)
+        return self._module(value.path) if isinstance(value, Layer) else repr(value)
 
     def _call(self, node: Node, passes: bool) -> str:
         inputs = [f"t{tensor}" for tensor in node.inputs]
         if node.layer:
             if expression := node.op.expression(*inputs):
                 return expression
-            self.called.add(node.layer.path)
-            return f"{self._module(node.layer)}({inputs[0]})"
+            path = node.layer.path
+            if not node.op.is_module:
+                return node.op.use(attribute(self._module(path[:-1]), path[-1]), inputs[0])
+            self.called.add(path)
+            return node.op.use(self._module(path), inputs[0])
         for name, value in {**node.options, "passes": passes}.items():
             if name == "run":
                 inputs.append(f"run=run{value}")

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -110,12 +111,17 @@ def precision(device: torch.device) -> str:
     return str(torch.get_autocast_dtype(device.type) if autocast else torch.float32).removeprefix("torch.")
 
 
-def with_backward(forward: Callable[[], torch.Tensor], inputs: list[torch.Tensor]) -> Callable[[], object]:
+def joined(outputs: Any) -> torch.Tensor:
+    """A module's output, or all its outputs as one tensor."""
+    return torch.cat([y.flatten() for y in outputs.values()]) if isinstance(outputs, dict) else outputs
+
+
+def with_backward(forward: Callable[[], Any], inputs: list[torch.Tensor]) -> Callable[[], object]:
     """A trial of `forward`, and of its backward pass if gradients are on."""
     wanted = [tensor for tensor in inputs if tensor.requires_grad] if torch.is_grad_enabled() else []
 
     def trial() -> None:
-        y = forward()
+        y = joined(forward())
         if wanted and y.requires_grad:
             with torch.autocast(y.device.type, enabled=False):
                 torch.autograd.grad(y, wanted, y.detach(), allow_unused=True)

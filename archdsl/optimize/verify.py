@@ -6,12 +6,13 @@ import torch
 from torch import Tensor, nn
 
 from .module import fast_path_of
+from .tuning import joined
 
 # Relative errors. Rounding flips a few ReLUs, which moves gradients far more than outputs; a fault moves both by more.
 TOLERANCES = {"outputs": 1e-2, "gradients": 1e-1, "running statistics": 1e-2}
 
 
-def _results(model: nn.Module, x: Tensor, fast: bool) -> dict[str, list[Tensor]]:
+def _results(model: nn.Module, inputs: tuple[Tensor, ...], fast: bool) -> dict[str, list[Tensor]]:
     twin = copy.deepcopy(model)
     path = fast_path_of(twin)
     assert path
@@ -20,7 +21,7 @@ def _results(model: nn.Module, x: Tensor, fast: bool) -> dict[str, list[Tensor]]
         # Their masks follow the memory order, which the two paths needn't share.
         if "Drop" in type(module).__name__ and not list(module.children()):
             module.eval()
-    y = twin(x)
+    y = joined(twin(*inputs))
     wanted = [parameter for parameter in twin.parameters() if parameter.requires_grad]
     gradients = []
     if y.requires_grad:
@@ -30,11 +31,11 @@ def _results(model: nn.Module, x: Tensor, fast: bool) -> dict[str, list[Tensor]]
     return dict(zip(TOLERANCES, ([y.detach()], gradients, statistics), strict=True))
 
 
-def disagreement(model: nn.Module, x: Tensor) -> str | None:
-    """What differs between the two paths on the batch `x` by more than rounding, if anything. `model` is untouched."""
+def disagreement(model: nn.Module, *inputs: Tensor) -> str | None:
+    """What differs between the two paths on one batch by more than rounding, if anything. `model` is untouched."""
     if not fast_path_of(model):
         return None
-    plain, fast = _results(model, x, False), _results(model, x, True)
+    plain, fast = _results(model, inputs, False), _results(model, inputs, True)
     for name, tolerance in TOLERANCES.items():
         size = sum(float(tensor.float().norm()) ** 2 for tensor in plain[name]) ** 0.5
         gap = sum(float((a - b).float().norm()) ** 2 for a, b in zip(plain[name], fast[name], strict=True)) ** 0.5

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from ..data.augment import Pipeline
 from ..data.store import Store
+from ..runtime import main_output
 from .hardware import Team, autocast
 
 
@@ -42,8 +43,8 @@ class Scorer(NamedTuple):
         for images, labels in store.batches(indices.split(self.batch) if len(indices) else []):
             x = self.pipeline(images, labels).x
             with autocast(x.device, self.precision):
-                scores = self.model(x).float()
-                scores = (scores + self.model(x.flip(3)).float()) / 2 if self.test_flip else scores
+                scores = main_output(self.model(x)).float()
+                scores = (scores + main_output(self.model(x.flip(3))).float()) / 2 if self.test_flip else scores
             yield scores, labels
 
     def score(self, store: Store, team: Team) -> Scores:

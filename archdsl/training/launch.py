@@ -13,7 +13,7 @@ import torch
 from filelock import FileLock, Timeout
 from torch import Tensor, nn
 
-from ..analysis.lints import unused_layers
+from ..analysis.advice import unused_layers
 from ..data.augment import Pipeline
 from ..data.catalog import NAMES, name_of, open_data
 from ..data.images import Header, Preprocessing
@@ -151,8 +151,12 @@ def _settle(request: Request) -> tuple[Program, DataSet, pretrained.Pretrained |
     alone = elaborate(
         sources, request.overrides, request.network, data=name, assumed={"input": (3, 224, 224), "classes": 2}
     )
-    if alone.network.input_shape.rank != 3 or alone.network.output_shape.rank != 1:
-        shapes = f"{alone.network.input_shape} to {alone.network.output_shape}"
+    ends = [
+        [alone.network.shapes[tensor] for tensor in end.values()]
+        for end in (alone.network.inputs, alone.network.outputs)
+    ]
+    if [shape.rank for shape in ends[0]] != [3] or alone.network.output_shape.rank != 1:
+        shapes = " to ".join(" and ".join(map(str, end)) for end in ends)
         raise error("task", f"train does image classification, but {alone.network.name} maps {shapes}", hint=_OWN_LOOP)
     start_from = pretrained.fetch(request.pretrained) if request.pretrained else None
     recipe = alone.recipe
@@ -175,6 +179,10 @@ def _settle(request: Request) -> tuple[Program, DataSet, pretrained.Pretrained |
             f"{data.name} has {len(data.classes)} classes, but the network has {program.network.output_shape} outputs"
         )
         raise error("task", message, hint="give the network a parameter `classes`, and end it with linear(classes)")
+    for side in program.network.side_outputs:
+        if side.weight and program.network.shapes[side.step.output] != program.network.output_shape:
+            message = f"the side output {side.key!r} has a weight in the loss, but it doesn't score the classes"
+            raise error("task", message, side.span, "give it weight = 0")
     return program, data, start_from
 
 
@@ -234,7 +242,8 @@ def _prepare(model: nn.Module, program: Program, optimize: bool, team: Team) -> 
     if recipe.batch < team.size:
         raise error("recipe", f"a batch of {recipe.batch} can't be shared among {team.size} processes")
     # Weights that no output depends on get no gradient, which DistributedDataParallel would wait for.
-    unused = {layer.output: layer.name for layer in unused_layers(network)}
+    trained = [network.body.output, *(side.step.output for side in network.side_outputs if side.weight)]
+    unused = {layer.output: layer.name for layer in unused_layers(network, trained)}
     idle = {*unused.values()} - {layer.name for layer in layers_of(network.body) if layer.output not in unused}
     freeze(model, [*recipe.freeze, *idle])
     if not any(parameter.requires_grad for parameter in model.parameters()):
@@ -261,9 +270,12 @@ def _verify(model: nn.Module, sample: Tensor, display: Display) -> None:
         if "more than 1 value per channel" not in str(failure):
             raise
         raise error("recipe", "a batch norm in this network needs a batch of 2 or more in each process") from None
-    if problem and (path := fast_path_of(model)):
+    path = fast_path_of(model)
+    if problem and path:
         display.say(f"warning: the fast path disagrees with the plain module ({problem}), so the plain one is used")
         path.enabled = False
+    if path:
+        path.applies(model, sample)  # settles which path this batch size takes
 
 
 def _train(
@@ -286,7 +298,7 @@ def _train(
         record, path = run.record, fast_path_of(model)
         for warning in program.warnings:
             display.say(str(warning))
-        trainer = Trainer(run, model, stores, team, display)
+        trainer = Trainer(run, program.network, model, stores, team, display)
         if is_resumed:
             trainer.restore()
             if trainer.step < trainer.steps:

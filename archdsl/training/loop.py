@@ -18,6 +18,7 @@ from ..data.samples import TRAIN, VALIDATION
 from ..data.store import Store
 from ..diagnostics import error
 from ..extras import require
+from ..ir import Network
 from ..optimize import tuning
 from ..optimize.replay import Captured
 from .averaging import Average
@@ -52,7 +53,9 @@ def batch_sizes(samples: int, batch: int, least: int) -> list[int]:
 class Trainer:
     """A step's randomness depends only on the seed and its number, so the weights and that number are all the state."""
 
-    def __init__(self, run: Run, model: nn.Module, stores: dict[str, Store], team: Team, display: Display) -> None:
+    def __init__(
+        self, run: Run, network: Network, model: nn.Module, stores: dict[str, Store], team: Team, display: Display
+    ) -> None:
         self.run, self.model, self.stores, self.team, self.display = run, model, stores, team, display
         self.record, self.recipe = record, recipe = run.record, run.record.recipe
         self.optimizer = Optimizer(model, recipe, fused=record.optimize)
@@ -63,7 +66,8 @@ class Trainer:
         self.scorer = Scorer(
             self.result, plain, -(-recipe.batch // team.size // recipe.accumulate), recipe.test_flip, record.precision
         )
-        self.eager = Step(model, self.optimizer, self.pipeline, recipe, record.precision, team)
+        side_weights = {side.key: side.weight for side in network.side_outputs if side.weight}
+        self.eager = Step(model, self.optimizer, self.pipeline, recipe, record.precision, team, side_weights)
         self.take_step = Captured(self.eager, recipe.batch) if record.optimize and team.can_capture else self.eager
         self.sizes = batch_sizes(len(stores[TRAIN]), recipe.batch, 2 * team.size)
         self.steps = recipe.epochs * len(self.sizes)

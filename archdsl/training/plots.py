@@ -42,7 +42,9 @@ def draw_confusion(pairs: torch.Tensor, classes: Sequence[str], path: Path) -> N
     side = min(16, 4 + 0.2 * count)
     figure = Figure((side + 1, side), layout="constrained")
     axes = figure.subplots()
-    figure.colorbar(axes.imshow(shares, cmap="Blues", vmin=0, vmax=1), label="share of the true class", shrink=0.7)
+    figure.colorbar(
+        axes.imshow(shares.numpy(), cmap="Blues", vmin=0, vmax=1), label="share of the true class", shrink=0.7
+    )
     axes.set(xlabel="predicted", ylabel="true")
     if count <= NAMED_CLASSES:
         # A class name with dollar signs is not a formula.

@@ -9,6 +9,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from ..data.augment import Batch, Pipeline
 from ..ir.recipe import Recipe
+from ..runtime import main_output
 from .hardware import Team, autocast
 from .optimizer import Optimizer
 
@@ -17,7 +18,14 @@ class Step:
     """Augments a batch, and takes one step of the optimiser. Nothing in it waits for the device."""
 
     def __init__(
-        self, model: nn.Module, optimizer: Optimizer, pipeline: Pipeline, recipe: Recipe, precision: str, team: Team
+        self,
+        model: nn.Module,
+        optimizer: Optimizer,
+        pipeline: Pipeline,
+        recipe: Recipe,
+        precision: str,
+        team: Team,
+        side_weights: dict[str, float],
     ) -> None:
         self.optimizer, self.pipeline, self.recipe, self.precision, self.team = (
             optimizer,
@@ -26,6 +34,7 @@ class Step:
             precision,
             team,
         )
+        self.side_weights = side_weights
         self.model = DistributedDataParallel(model) if team.size > 1 else model
         self.scaler = torch.amp.GradScaler(team.device.type, enabled=precision == "fp16")
         self.totals = torch.zeros(2, device=team.device)  # the loss and the right answers, summed over samples
@@ -50,15 +59,23 @@ class Step:
 
     def _loss(self, batch: Batch) -> Tensor:
         with autocast(self.team.device, self.precision):
-            scores = self.model(batch.x).float()
+            outputs = self.model(batch.x)
+        totals = self._scored(main_output(outputs), batch)
+        self.totals += totals.detach()
+        return sum(
+            (weight * self._scored(outputs[key], batch)[0] for key, weight in self.side_weights.items()), totals[0]
+        )
+
+    def _scored(self, scores: Tensor, batch: Batch) -> Tensor:
+        """The loss and the right answers, summed over samples."""
 
         def against(labels: Tensor) -> Tensor:
-            losses = F.cross_entropy(scores, labels, reduction="none", label_smoothing=self.recipe.label_smoothing)
+            losses = F.cross_entropy(
+                scores.float(), labels, reduction="none", label_smoothing=self.recipe.label_smoothing
+            )
             return torch.stack([losses, scores.argmax(1) == labels])
 
         results = against(batch.labels)
         if batch.own_share is not None:
             results = torch.lerp(against(batch.labels.roll(1)), results, batch.own_share)
-        totals = results.sum(1)
-        self.totals += totals.detach()
-        return totals[0]
+        return results.sum(1)

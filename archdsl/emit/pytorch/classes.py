@@ -5,9 +5,8 @@ from itertools import chain, count
 from typing import Any
 
 from ...ir import Group, Network
-from ...ops.code import HELPERS, REQUIRED, Call, Setting
-from .forward import RESERVED
-from .printing import INDENT, Text, is_plain_name, literal, submodule, text_of
+from ...ops.code import HELPERS, REQUIRED, RESERVED, Call, Setting, is_plain_name
+from .printing import INDENT, Text, literal, submodule, text_of
 from .structure import Instance, Member, Structure
 
 
@@ -41,15 +40,16 @@ def class_sources(network: Network) -> list[str]:
             for calls in columns
             if calls[0] in structure.shapes and len(set(map(structure.shapes.get, calls))) == 1
         }
-        docstring = (
-            f"Maps (batch, {_dims(network, 0)}) to (batch, {_dims(network, network.body.output)})." if is_root else ""
-        )
-        sources.append(_class_source(instances[0], docstring.replace(", )", ",)"), parameters, names, comments))
+        docstring = _docstring(network) if is_root else ""
+        sources.append(_class_source(instances[0], docstring, parameters, names, comments))
     return sources
 
 
-def _dims(network: Network, tensor: int) -> str:
-    return ", ".join(map(str, network.shapes[tensor].dims))
+def _docstring(network: Network) -> str:
+    def shape(tensor: int) -> str:
+        return f"({', '.join(map(str, ('batch', *network.shapes[tensor].dims)))})"
+
+    return f"Maps {' and '.join(map(shape, network.inputs.values()))} to {shape(network.body.output)}."
 
 
 def _is_number(value: Any) -> bool:
@@ -154,8 +154,7 @@ def _class_source(
     if instance.forward:
         for member in instance.members:
             lines += _registration(member, text_of(member.call, names, comments))
-        lines += [""] * bool(instance.members) + [f"{INDENT}def forward(self, x: Tensor) -> Tensor:"]
-        lines += [INDENT * 2 + line for line in instance.forward]
+        lines += [""] * bool(instance.members) + instance.forward
     return "\n".join(lines)
 
 
@@ -164,5 +163,7 @@ def _registration(member: Member, module: Text) -> list[str]:
     owner = submodule(tuple(parents))
     if is_plain_name(name):
         return module.lines(2, before=f"{owner}.{name} = ")
-    call = Text(f"{owner}.add_module", [Text(literal(name)), module._replace(comment="")], module.comment)
-    return call.lines(2)
+    arguments = [Text(literal(name)), module._replace(comment="")]
+    if module.head in ("nn.Parameter", "nn.Buffer"):
+        return Text("setattr", [Text(owner), *arguments]).lines(2)
+    return Text(f"{owner}.add_module", arguments, module.comment).lines(2)

@@ -2,20 +2,14 @@
 
 import ast
 
-from ...diagnostics import error
 from ...ir import Network
 from ...ops.code import HELPERS
 from .classes import class_sources
-from .forward import RESERVED
-from .printing import is_plain_name
 
 IMPORTS = {"torch": "import torch", "F": "import torch.nn.functional as F"}
 
 
 def pytorch_source(network: Network) -> str:
-    if not is_plain_name(network.name) or network.name in RESERVED or network.name in HELPERS:
-        message = f"the generated PyTorch code can't have a class called {network.name!r}"
-        raise error("reserved", message, network.body.span, "give the network another name, in ASCII letters")
     code = "\n\n\n".join(class_sources(network))
     return f'"""{network.name}, compiled by archdsl."""\n\n{helpers_for(code)}\n\n\n{code}\n'
 

@@ -1,13 +1,12 @@
 """Python text for values and calls, laid out as a formatter would."""
 
-import keyword
 from collections.abc import Mapping
 from itertools import pairwise
 from math import inf
 from typing import Any, NamedTuple
 
 from ...ir import Path
-from ...ops.code import REQUIRED, Call, Setting
+from ...ops.code import REQUIRED, Call, Setting, is_plain_name
 
 LINE = 88
 INDENT = "    "
@@ -22,15 +21,14 @@ def literal(value: Any) -> str:
     return repr(value)
 
 
-def is_plain_name(name: str) -> bool:
-    return name.isascii() and name.isidentifier() and not keyword.iskeyword(name)
-
-
-def submodule(path: Path, owner: str = "self") -> str:
-    """The expression for a submodule of `owner`."""
+def submodule(path: Path) -> str:
     if all(map(is_plain_name, path)):
-        return ".".join((owner, *path))
-    return f"{owner}.get_submodule({literal('.'.join(path))})"
+        return ".".join(("self", *path))
+    return f"self.get_submodule({literal('.'.join(path))})"
+
+
+def attribute(owner: str, name: str) -> str:
+    return f"{owner}.{name}" if is_plain_name(name) else f"getattr({owner}, {literal(name)})"
 
 
 class Text(NamedTuple):

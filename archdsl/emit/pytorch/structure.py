@@ -4,11 +4,11 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ...ir import Group, Layer, Merge, Network, Path, Step, layers_of, steps_of, walk
-from ...ops import op_of
+from ...ir import Group, Layer, Merge, Network, Output, Path, Step, layers_of, steps_of, walk
+from ...ops import OPS, op_of
 from ...ops.code import Call
-from .forward import Statement, forward_lines
-from .printing import submodule
+from .forward import SIDE_OUTPUT, Statement, forward_lines
+from .printing import attribute, literal, submodule
 
 # An empty module that only gives the steps under it their names.
 HOLDER = "nn.Module"
@@ -46,6 +46,7 @@ class Structure:
         own = {each.path for each in inner if each.reused == step.reused}
         return (
             all(each.path[: len(step.path)] == step.path and each.path in own for each in inner)
+            and not any(type(each) is Output for each in inner)
             and all(tensor in made or tensor == step.inputs[0] for tensor in (*reads, step.output))
             and all(reads[tensor] == self.readers[tensor] for tensor in made - {step.output})
         )
@@ -63,16 +64,17 @@ class Structure:
         if step.reused or not self._is_closed(step):
             return False
         if not isinstance(step, Merge):
-            return True
+            return not isinstance(step, Layer) or OPS[step.op].is_module
         braces = [branch for branch in step.branches if isinstance(branch, Group) and not branch.block]
-        return all(map(self._is_module, step.branches)) and all(map(self._is_chain, braces))
+        has_class = getattr(OPS[step.layer.op], "class_name", None) is not None
+        return has_class and all(map(self._is_module, step.branches)) and all(map(self._is_chain, braces))
 
     def _module(self, step: Step, before: Step | None = None) -> Call:
         """The constructor call of a closed step that follows `before`."""
         call: Call
         if isinstance(step, Layer):
             op = op_of(step, self.network)
-            call = op.module_in_place() if self._may_overwrite(step, before) else op.module()
+            call = (self._may_overwrite(step, before) and op.module_in_place()) or op.module()
         elif isinstance(step, Merge) and self._is_module(step):
             join = op_of(step.layer, self.network).module()
             call = Call(join.head, *map(self._module, step.branches), *join.parts)
@@ -82,7 +84,7 @@ class Structure:
             label = step.path[-1] if step.labelled else "Group"
             call = self._instance(step, getattr(step, "block", None) or label.title().replace("_", ""))
         before_shape, shape = (self.network.shapes[tensor] for tensor in (step.inputs[0], step.output))
-        if shape != before_shape:
+        if shape.dims != before_shape.dims:
             self.shapes[call] = f"{shape} values" if shape.rank == 1 else str(shape)
         return call
 
@@ -95,12 +97,13 @@ class Structure:
         return list(map(self._module, group.steps, (None, *group.steps)))
 
     def _instance(self, step: Step, name: str) -> Instance:
-        if isinstance(step, Group) and step.steps and self._is_chain(step):
+        if isinstance(step, Group) and step.steps and len(step.inputs) == 1 and self._is_chain(step):
             instance = Instance(step, name, [Member((), call) for call in self._chain(step)], None)
         else:
             members: dict[Path, Call] = {}
             statements = list(self._inline(step, len(step.path), members))
-            forward = forward_lines(statements, step.inputs[0], step.output)
+            sources = self.network.inputs if step is self.network.body else {"x": step.inputs[0]}
+            forward = forward_lines(statements, {tensor: name for name, tensor in sources.items()}, step.output)
             instance = Instance(step, name, [Member(*member) for member in members.items()], forward)
         self.instances.append(instance)
         return instance
@@ -108,6 +111,13 @@ class Structure:
     def _inline(self, outer: Step, depth: int, members: dict[Path, Call]) -> Iterator[Statement]:
         """The statements that run the steps inside `outer`. Adds the modules that they call to `members`."""
         for step in steps_of(outer):
+            if isinstance(step, Output):
+                store = Statement(
+                    _escaped(f"outputs[{literal(step.key)}]") + " = {0}", (step.step.output,), SIDE_OUTPUT
+                )
+                for statement in (*self._inline(step, depth, members), store):
+                    yield statement._replace(only_in_training=step.only_in_training)
+                continue
             path = step.path[depth:]
             label = step.path[-1] if step.labelled else None
             is_join = isinstance(outer, Merge) and step is outer.layer
@@ -130,11 +140,17 @@ class Structure:
                 for end in range(1, len(path)):
                     members.setdefault(path[:end], Call(HOLDER))
                 members[path] = self._module(step)
-            template = submodule(path).replace("{", "{{").replace("}", "}}") + "({0})"
+            template = _escaped(submodule(path)) + "({0})"
+            if isinstance(step, Layer) and not OPS[step.op].is_module:
+                template = op_of(step, self.network).use(_escaped(attribute(submodule(path[:-1]), path[-1])), "{0}")
             yield Statement(template, step.inputs, step.output, label)
 
     def _has_state(self, step: Step) -> bool:
         return any(op_of(layer, self.network).expression(*map(str, layer.inputs)) is None for layer in layers_of(step))
+
+
+def _escaped(text: str) -> str:
+    return text.replace("{", "{{").replace("}", "}}")
 
 
 def _is_real(member: Call | None) -> bool:
@@ -145,5 +161,7 @@ def _reads(step: Step) -> tuple[int, ...]:
     """The tensors that `step` itself needs: a layer's inputs, or an output that a group takes from further back."""
     if isinstance(step, Layer):
         return step.inputs
+    if isinstance(step, Output):
+        return step.step.output, step.output
     inner = steps_of(step)
     return () if step.output == (inner[-1].output if inner else None) else (step.output,)

@@ -9,8 +9,9 @@ import inspect
 import struct
 import threading
 from array import array
-from collections.abc import Callable
-from functools import cache, cached_property
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache, cached_property, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -31,8 +32,14 @@ MAX_WORDS, MAX_REALS = 40, 2
 # Below this many values, waking the other threads costs more than they save.
 WORTH_SHARING = 16_384
 
+
+class _Local(threading.local):
+    scratch: torch.Tensor | None = None
+    listener: Callable[..., None] | None = None
+
+
+_local = _Local()
 _compiling = threading.RLock()
-_local = threading.local()
 _OPTIONS = {"error_model": "numpy", "_nrt": False}
 
 inlined = numba.njit(inline="always", **_OPTIONS)
@@ -115,7 +122,10 @@ class Kernel(Routine):
         job, (parallel, *queries) = _Job(), _openmp()
         self.layout.pack_into(job, 0, self.address, workers, *queries, *values)
         # The full team or none of it: OpenMP would end and restart threads whenever the team's size changed.
-        parallel(_work.address, job, torch.get_num_threads() if workers > 1 else 1, 0)
+        threads = torch.get_num_threads() if workers > 1 else 1
+        parallel(_work.address, job, threads, 0)
+        if _local.listener:
+            _local.listener(partial(parallel, _work.address, job, threads, 0), arguments)
 
 
 # The words of a job, before the kernel's arguments.
@@ -188,13 +198,23 @@ def workers_for(values: int) -> int:
     return max(1, min(torch.get_num_threads(), values // WORTH_SHARING))
 
 
+@contextmanager
+def listening(listener: Callable[..., None]) -> Iterator[None]:
+    """Tell `listener` of each launch on this thread: how to repeat it, and the arguments that must live until then."""
+    _local.listener = listener
+    try:
+        yield
+    finally:
+        _local.listener = None
+
+
 def release_scratch() -> None:
     _local.scratch = None
 
 
 def scratch(values: int) -> torch.Tensor:
     """Memory for the length of one launch. It is kept, because fresh pages are slow and cold."""
-    held = getattr(_local, "scratch", None)
+    held = _local.scratch
     if held is None or held.numel() < values:
         held = _local.scratch = torch.empty(values, dtype=torch.float32, device="cpu")
     return held

@@ -1,7 +1,7 @@
 """The Python interface."""
 
 from collections.abc import Mapping, Sequence
-from os import PathLike
+from os import PathLike, fspath
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -85,12 +85,14 @@ def train(
 ) -> "Run":
     """Train a classifier as `archdsl train` does, and return its run, which `load` accepts.
 
-    `data` is a name, a folder, a torch Dataset, a (train, test) or (train, val, test) tuple of them, or a dict by split.
+    `data` is a name, a folder, a torch Dataset, or (train, test), (train, val, test) or a dict of them.
     `set` holds what `--set` would. The options are data_dir, out, seed, device, precision, optimize, pretrained,
     tensorboard and quiet.
     """
     from .training.launch import Request, start
 
+    if options.get("pretrained"):
+        options["pretrained"] = fspath(options["pretrained"])
     recipe = {"train.epochs": epochs, "train.batch": batch, "train.optimizer.lr": lr}
     overrides = {**(set or {}), **{name: value for name, value in recipe.items() if value is not None}}
     return start(Request(spec, data, overrides, network, reset=[reset] if isinstance(reset, str) else reset, **options))

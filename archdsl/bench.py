@@ -37,7 +37,7 @@ def contenders(plain: nn.Module, ours: nn.Module, inputs: list[Tensor], compiles
     """Ours, and each way to run a copy of `plain`."""
 
     def peer(layout: torch.memory_format, mode: str | None = None) -> Contender:
-        module = copy.deepcopy(plain).to(memory_format=layout)  # type: ignore[call-overload]
+        module = copy.deepcopy(plain).to(memory_format=layout)
         return Contender(
             torch.compile(module, mode=mode) if mode else module,
             module,

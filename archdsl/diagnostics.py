@@ -1,7 +1,10 @@
 """Source positions, messages and the one exception that carries them."""
 
 from collections.abc import Iterable
+from itertools import islice
 from typing import Literal, NamedTuple
+
+MOST_CHOICES = 2000  # a suggestion looks at no more
 
 
 class Source(NamedTuple):
@@ -41,12 +44,14 @@ class Span(NamedTuple):
 
     def excerpt(self) -> list[str]:
         """The span's first line, with carets under the span."""
+        from rich.cells import cell_len  # Chinese characters are two columns wide
+
         line = self.source_line.replace("\t", " ")
         skipped = max(0, self.column - 100)
         line, indent = line[skipped : skipped + 160], self.column - 1 - skipped
-        carets = "^" * max(1, min(self.end - self.start, len(line) - indent))
+        carets = "^" * max(1, cell_len(line[indent : indent + self.end - self.start]))
         margin = " " * len(str(self.line))
-        return [f"{margin}--> {self}", f"{self.line} | {line}", f"{margin} | {' ' * indent}{carets}"]
+        return [f"{margin}--> {self}", f"{self.line} | {line}", f"{margin} | {' ' * cell_len(line[:indent])}{carets}"]
 
 
 class Diagnostic(NamedTuple):
@@ -95,18 +100,23 @@ def error(code: str, message: str, span: Span | None = None, hint: str | None = 
     return ArchError(Diagnostic(code, message, span, hint))
 
 
-def suggest(word: str, choices: Iterable[str]) -> str | None:
-    """A hint that names the closest choice, or all of them when none is close and they are few."""
+def closest(word: str, choices: Iterable[str]) -> str | None:
+    """The choice that `word` is a slip for, if any."""
     from difflib import SequenceMatcher
 
-    options = list(dict.fromkeys(choices))
     typed = word.lower()[:100]
 
     def likeness(option: str) -> tuple[bool, float]:
         # Swapped letters are the commonest slip, and a plain ratio undervalues them.
-        return sorted(typed) == sorted(option.lower()), SequenceMatcher(None, typed, option.lower()).ratio()
+        return sorted(typed) == sorted(option.lower()), SequenceMatcher(None, typed, option.lower()[:100]).ratio()
 
-    best = max(options, key=likeness, default=None)
-    if best is not None and likeness(best) >= (False, 0.65):
+    best = max(islice(choices, MOST_CHOICES), key=likeness, default=None)
+    return best if best is not None and likeness(best) >= (False, 0.65) else None
+
+
+def suggest(word: str, choices: Iterable[str]) -> str | None:
+    """A hint that names the closest choice, or all of them when none is close and they are few."""
+    options = list(dict.fromkeys(choices))
+    if best := closest(word, options):
         return f"did you mean {best!r}?"
     return f"choose from {', '.join(map(repr, options))}" if 0 < len(options) <= 12 else None

@@ -45,7 +45,7 @@ def export(model: nn.Module, shapes: dict[str, tuple[int, ...]], path: Path) -> 
     return gap
 
 
-def _any_batch(example: dict[str, Tensor]) -> tuple[dict[int, object], ...]:
+def _any_batch(example: dict[str, Tensor]) -> tuple[dict[int, Any], ...]:
     return ({0: torch.export.Dim("batch")},) * len(example)
 
 

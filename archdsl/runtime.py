@@ -7,14 +7,25 @@ from collections import OrderedDict
 from types import ModuleType
 from typing import Any
 
+import psutil
+import torch
 from torch import Tensor, nn
 
+from .diagnostics import error
 from .emit.pytorch import pytorch_source
-from .ir import MAIN, Network
+from .emit.table import size_in_bytes
+from .ir import MAIN, Network, layers_of
+from .ops import op_of
 
 
-def build(network: Network) -> nn.Module:
-    """A new instance of the class that `archdsl compile` prints."""
+def build(network: Network, copies: int = 1) -> nn.Module:
+    """A new instance of the class that `archdsl compile` prints, if memory has room for `copies` of its weights."""
+    layers = (op_of(layer, network) for layer in layers_of(network.body) if not layer.reused)
+    values, room = sum(op.parameters + op.buffers for op in layers), psutil.virtual_memory().total
+    if 4 * values * copies > room and torch.get_default_device().type == "cpu":
+        need = f"{values:,} weights need {size_in_bytes(4 * values * copies)}" + " to train" * (copies > 1)
+        hint = "archdsl analyze still works, and shows where they are"
+        raise error("memory", f"{network.name}'s {need}, and this machine has {size_in_bytes(room)}", hint=hint)
     return getattr(run_source(pytorch_source(network)), network.name)()
 
 
@@ -54,5 +65,5 @@ def _blank(source: str, name: str) -> nn.Module:
 def _item(self: nn.Sequential, index: int | slice) -> nn.Module:
     """PyTorch slices by calling the subclass's constructor, which here takes other arguments."""
     if isinstance(index, slice):
-        return nn.Sequential(OrderedDict(list(self._modules.items())[index]))  # type: ignore[arg-type]
+        return nn.Sequential(OrderedDict(list(self._modules.items())[index]))
     return nn.Sequential.__getitem__(self, index)

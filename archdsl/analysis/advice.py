@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from functools import cache
+from functools import lru_cache
 from math import prod
 from typing import Any
 
@@ -112,7 +112,7 @@ CHECKS: dict[str, Callable[[Report], Iterator[Finding]]] = {
 }
 
 
-@cache
+@lru_cache(maxsize=32)
 def _allowed(source: Source) -> set[tuple[int | None, str]]:
     """The codes that comments silence, each with its line, or with None for the whole file."""
     allowed: set[tuple[int | None, str]] = set()
@@ -123,8 +123,8 @@ def _allowed(source: Source) -> set[tuple[int | None, str]]:
     return allowed
 
 
-def advise(network: Network) -> list[Diagnostic]:
-    report = Report(network)
+def advise(report: Report) -> list[Diagnostic]:
+    network = report.network
     first: dict[tuple[str, Span], Diagnostic] = {}
     for code, check in CHECKS.items():
         for layer, message, hint in check(report):

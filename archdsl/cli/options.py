@@ -1,17 +1,20 @@
 """What several commands share."""
 
 import functools
+import glob
 import json
+import os
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import click
+from click.shell_completion import CompletionItem
 
 from ..diagnostics import error
 
 if TYPE_CHECKING:
-    from ..elaborate import Program
+    from ..elaborate import Program, Sources
 
 
 class Choices(NamedTuple):
@@ -20,14 +23,14 @@ class Choices(NamedTuple):
     overrides: dict[str, str]
     network: str | None
 
-    def program(self, spec: str) -> "Program":
+    def program(self, spec: "str | Sources") -> "Program":
         """Elaborate `spec`, and show its warnings."""
         program = self.quiet_program(spec)
         for warning in program.warnings:
             click.echo(f"{warning}\n", err=True)
         return program
 
-    def quiet_program(self, spec: str) -> "Program":
+    def quiet_program(self, spec: "str | Sources") -> "Program":
         from ..elaborate import elaborate
 
         return elaborate(spec, self.expressions(), self.network)
@@ -44,6 +47,18 @@ def assignments(context: click.Context, option: click.Parameter, texts: tuple[st
         if not (name.strip() and value.strip()):
             raise click.BadParameter(f"{name + sign + value!r} is not NAME=VALUE")
     return {name.strip(): value.strip() for name, _, value in pairs}
+
+
+def complete_spec(context: click.Context, parameter: click.Parameter, typed: str) -> list[CompletionItem]:
+    """Bundled specs, and the specs and folders that start with what was typed."""
+    from ..elaborate import bundled_specs
+
+    local = [path + "/" * os.path.isdir(path) for path in sorted(glob.glob(f"{glob.escape(typed)}*"))]
+    names = [
+        *(name for name in bundled_specs() if name.startswith(typed)),
+        *(path for path in local if path.endswith((".arch", "/"))),
+    ]
+    return list(map(CompletionItem, names))
 
 
 def spec_options(command: Callable[..., None]) -> Callable[..., None]:

@@ -8,7 +8,17 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
-from .options import PLOT_FORMATS, Choices, echo_json, file_type, json_option, require_suffix, show, spec_options
+from .options import (
+    PLOT_FORMATS,
+    Choices,
+    complete_spec,
+    echo_json,
+    file_type,
+    json_option,
+    require_suffix,
+    show,
+    spec_options,
+)
 
 data_dir_option = click.option(
     "--data-dir", metavar="DIR", help="Where named data sets lie. [default: $ARCHDSL_DATA, then the user's cache]"
@@ -24,7 +34,7 @@ def _leads() -> bool:
 
 
 @click.command(epilog="Example: archdsl train expnet --data cifar10 --epochs 30")
-@click.argument("spec", required=False)
+@click.argument("spec", required=False, shell_complete=complete_spec)
 @click.option(
     "--data", metavar="NAME_OR_PATH", help="shapes, cifar10, cifar100, svhn, mnist, fashion-mnist or a folder."
 )
@@ -135,7 +145,7 @@ def predict(run_folder: str, as_json: bool, **options: Any) -> None:
 
 
 @click.command(epilog="Example: archdsl export runs/expnet-1 -o expnet.onnx")
-@click.argument("spec", metavar="SPEC_OR_RUN")
+@click.argument("spec", metavar="SPEC_OR_RUN", shell_complete=complete_spec)
 @click.option("-o", "--output", type=file_type, required=True, help="A .onnx or .pt2 file.")
 @spec_options
 def export(spec: str, output: Path, choices: Choices) -> None:
@@ -152,7 +162,7 @@ def export(spec: str, output: Path, choices: Choices) -> None:
 
 
 @click.command(epilog="Example: archdsl bench vgg16 --input 3x32x32 --set classes=10")
-@click.argument("spec")
+@click.argument("spec", shell_complete=complete_spec)
 @click.option("--batch", type=click.IntRange(1), help="[default: the recipe's]")
 @click.option("--precision", default="float32", show_default=True, metavar="P", help="float32 or bf16.")
 @click.option("--compile", "compiles", is_flag=True, help="Also time torch.compile, which can take minutes.")
@@ -198,11 +208,11 @@ def import_(source: str, input_size: str | None, output: Path | None) -> None:
         raise error(
             "file", f"{output} already exists, and may have been edited since", hint="remove it, or choose another -o"
         )
-    shapes = input_size and input_shapes(input_size)
+    given = input_shapes(input_size) if input_size else None
     from ..importer import from_module, named_model
 
     model, usual = named_model(source)
-    if not (shapes := shapes or usual):
+    if not (shapes := given or usual):
         raise click.UsageError("give the model's input, as in --input 3x32x32")
     name = source.rpartition(":")[2].partition(".")[0]
     show(from_module(model, shapes, name.title().replace("_", "") if name.islower() else name), output, is_spec=True)

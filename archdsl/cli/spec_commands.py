@@ -9,6 +9,7 @@ from .options import (
     PLOT_FORMATS,
     Choices,
     assignments,
+    complete_spec,
     echo_json,
     file_type,
     json_option,
@@ -17,23 +18,24 @@ from .options import (
     show,
     spec_options,
 )
+from .watch import keep_watching
 
 DIAGRAM_FORMATS = ("svg", "png", "pdf", "dot", "html")
 
 
 @click.command(epilog="Example: archdsl check specs/*.arch")
-@click.argument("specs", metavar="SPEC...", nargs=-1, required=True)
+@click.argument("specs", metavar="SPEC...", nargs=-1, required=True, shell_complete=complete_spec)
 @json_option
 @spec_options
 def check(specs: tuple[str, ...], as_json: bool, choices: Choices) -> None:
     """Report every error and warning, and give advice. Only an error fails."""
-    from ..analysis import advise
+    from ..analysis import Report, advise
 
     results: dict[str, tuple[Diagnostic, ...]] = {}
     for spec in specs:
         try:
             program = choices.quiet_program(spec)
-            results[spec] = (*program.warnings, *advise(program.network))
+            results[spec] = (*program.warnings, *advise(Report(program.network)))
         except ArchError as problem:
             # A file of blocks for others to import is fine without a network.
             results[spec] = tuple(found for found in problem.diagnostics if found.code != "library")
@@ -48,7 +50,7 @@ def check(specs: tuple[str, ...], as_json: bool, choices: Choices) -> None:
 
 
 @click.command(epilog="Example: archdsl analyze vgg16 --input 3x32x32 --set classes=10 --batch 64")
-@click.argument("spec")
+@click.argument("spec", shell_complete=complete_spec)
 @click.option("--depth", type=click.IntRange(1), help="Add up whatever lies more than this many levels down.")
 @click.option("--batch", type=click.IntRange(1), default=1, show_default=True, help="The batch size for memory.")
 @click.option("--format", "form", type=click.Choice(["table", "json", "csv", "markdown", "latex"]), default="table")
@@ -95,8 +97,8 @@ def _effective_field(spec: str, layer: str | None, output: Path | None, as_json:
 
 
 @click.command(epilog="Example: archdsl diff vgg16 vgg19")
-@click.argument("first", metavar="A")
-@click.argument("second", metavar="B")
+@click.argument("first", metavar="A", shell_complete=complete_spec)
+@click.argument("second", metavar="B", shell_complete=complete_spec)
 @click.option("--set-b", multiple=True, metavar="NAME=VALUE", callback=assignments, help="Like --set, for B alone.")
 @json_option
 @spec_options
@@ -122,7 +124,7 @@ def diff(first: str, second: str, set_b: dict[str, str], as_json: bool, choices:
 
 
 @click.command("compile", epilog="Example: archdsl compile expnet -o expnet.py")
-@click.argument("spec")
+@click.argument("spec", shell_complete=complete_spec)
 @click.option("-o", "--output", type=file_type, help="Write to this file instead of printing.")
 @spec_options
 def compile_(spec: str, output: Path | None, choices: Choices) -> None:
@@ -133,28 +135,75 @@ def compile_(spec: str, output: Path | None, choices: Choices) -> None:
 
 
 @click.command(epilog="Example: archdsl graph expnet --block NT -o nt.png")
-@click.argument("spec")
+@click.argument("spec", shell_complete=complete_spec)
 @click.option("-o", "--output", type=file_type, help="A .svg, .png, .pdf, .dot or .html file. [default: NAME.svg]")
 @click.option("--depth", type=click.IntRange(1), help="Draw this many levels in place, with no separate panels.")
 @click.option("--block", metavar="NAME", help="Draw only this block.")
 @click.option("--direction", type=click.Choice(["down", "up", "right", "left"]), default="down", show_default=True)
+@click.option("--watch", is_flag=True, help="Draw again whenever the spec or one of its imports is saved.")
 @spec_options
 def graph(
-    spec: str, output: Path | None, depth: int | None, block: str | None, direction: str, choices: Choices
+    spec: str, output: Path | None, depth: int | None, block: str | None, direction: str, watch: bool, choices: Choices
 ) -> None:
     """Draw the network."""
+    kind = require_suffix(output, DIAGRAM_FORMATS, "-o")
     from ..analysis import Report
+    from ..elaborate import Sources
     from ..emit.dot import dot_source, render, root_of
     from ..emit.page import page_source
 
-    kind = require_suffix(output, DIAGRAM_FORMATS, "-o")
-    network = choices.program(spec).network
-    if kind == "html":
-        content = page_source(Report(network), root_of(network, block), depth).encode()
+    def draw(sources: Sources) -> None:
+        network = choices.program(sources).network
+        if kind == "html":
+            content = page_source(Report(network), root_of(network, block), depth).encode()
+        else:
+            source = dot_source(network, depth, block, direction)
+            content = source.encode() if kind == "dot" else render(source, kind)
+        save(output or Path(f"{block or network.name}.svg"), content)
+
+    if watch:
+        keep_watching(spec, draw)
     else:
-        source = dot_source(network, depth, block, direction)
-        content = source.encode() if kind == "dot" else render(source, kind)
-    save(output or Path(f"{block or network.name}.svg"), content)
+        draw(Sources(spec))
+
+
+@click.command(epilog="Example: archdsl fmt specs/")
+@click.argument("paths", metavar="PATH...", nargs=-1, required=True, type=click.Path(exists=True, path_type=Path))
+@click.option("--check", "only_checks", is_flag=True, help="Change nothing, and fail if anything would change.")
+def fmt(paths: tuple[Path, ...], only_checks: bool) -> None:
+    """Rewrite specs, and the specs in folders, in the one style."""
+    from ..elaborate import Sources
+    from ..files import write_text
+    from ..syntax.formatter import formatted
+
+    fails = False
+    for path in (file for given in paths for file in (sorted(given.rglob("*.arch")) if given.is_dir() else [given])):
+        try:
+            source = Sources(path).main
+            if (text := formatted(source)) == source.text:
+                continue
+        except ArchError as problem:
+            click.echo(f"{problem}\n", err=True)
+            fails = True
+            continue
+        if not only_checks:
+            write_text(path.resolve(), text)
+        click.echo(f"{'would format' if only_checks else 'formatted'} {path}")
+        fails |= only_checks
+    if fails:
+        raise SystemExit(1)
+
+
+@click.command(epilog="Example: archdsl lsp (an editor starts it; see docs/editors.md)")
+@click.option("--stdio", is_flag=True, hidden=True)  # some clients always pass it
+def lsp(stdio: bool) -> None:
+    """Run the language server on standard input and output."""
+    from ..extras import require
+
+    require("pygls", "lsp", "the language server")
+    from ..lsp.server import server
+
+    server.start_io()
 
 
 @click.command("list", epilog="Example: archdsl list --ops")
@@ -184,4 +233,4 @@ def list_(ops: bool) -> None:
     click.echo(aligned(rows, numeric=(3, 4)))
 
 
-COMMANDS = (check, analyze, diff, compile_, graph, list_)
+COMMANDS = (check, analyze, diff, compile_, graph, fmt, list_, lsp)

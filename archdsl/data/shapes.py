@@ -32,8 +32,7 @@ def _draw(count: int, random: np.random.Generator) -> Samples:
     outside = np.empty_like(x)
     for label, figure in enumerate(FIGURES.values()):
         outside[labels == label] = figure(x[labels == label], y[labels == label])
-    background = uniform(0, 1, 3)
-    colour = (background + uniform(0.3, 0.7, 3)) % 1
+    background, colour = uniform(0, 0.45, 3), uniform(0.5, 1, 3)
     image = background + (colour - background) * np.clip(0.5 - outside * radius, 0, 1)
     noise = random.integers(-12, 13, image.shape, dtype=np.int8)
     return Samples((image * 255 + noise).clip(0, 255).astype(np.uint8), labels)

@@ -7,10 +7,12 @@ from typing import Any
 from ..diagnostics import ArchError, Source, Span, error, suggest
 from ..ir import Shape
 from ..ir.frozen import Frozen
+from ..ir.recipe import PARTS
 from ..ops import OPS, load_plugins
-from ..ops.arguments import Wholes
+from ..ops.arguments import SCHEMES, Wholes
 from ..syntax import Node, parse_expression, string_value
 from .budget import Budget
+from .habits import spelling_of
 from .operators import BUILTINS, binary, is_number, items_of, key_of, lookup
 from .recipes import make_part
 from .values import (
@@ -146,7 +148,10 @@ class Evaluator:
             return OPS[name]
         known = [known for enclosing in scope.outwards() for known in enclosing.names]
         self.budget.spend(len(known))
-        hint = suggest(name, [*known, *OPS, *TENSOR_FACTS, *BUILTINS])
+        # Where recipe parts are in scope, an op can't be what was meant.
+        choices = known if PARTS.keys() <= {*known} else [*known, *OPS, *TENSOR_FACTS, *BUILTINS]
+        is_text = name in (*SCHEMES, "same", "valid", "causal", "M")
+        hint = f"a string needs quotes: '{name}'" if is_text else spelling_of(name) or suggest(name, choices)
         raise error("unknown-name", f"{name!r} is not defined", hint=hint)
 
     def _tensor_fact(self, name: str) -> Any:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 from ..diagnostics import ArchError, Diagnostic, Source, error, suggest
@@ -104,7 +105,7 @@ class Modules:
         records = []
         for row in rows[1:]:
             if len(row.children) != len(columns):
-                message = f"this row has {len(row.children)} cells, but the table has {len(columns)} columns"
+                message = f"the table has {len(columns)} columns, but this row fills {len(row.children)}"
                 raise error("table", message, scope.span(row))
             records.append(dict(zip(columns, (self.evaluator.evaluate(c, scope) for c in row.children), strict=True)))
         scope.names[str(name)] = self.evaluator.budget.admit(tuple(records))
@@ -119,7 +120,7 @@ class Modules:
         if not (is_step(base) and isinstance(base, Definition) and base.kind == "network"):
             raise error("type", f"{show(base)} is not a network", scope.span(expression))
         presets = {**base.presets, **presets}
-        scope.names[str(name)] = base._replace(name=str(name), span=scope.span(name), presets=presets, base=base)
+        scope.names[str(name)] = replace(base, name=str(name), span=scope.span(name), presets=presets, base=base)
 
     def _train(self, node: Node, scope: Scope) -> None:
         name, data_set, *entries = node.children

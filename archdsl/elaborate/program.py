@@ -1,6 +1,7 @@
 """The whole of elaboration: a spec and the user's overrides in, a network and its recipe out."""
 
-from collections.abc import Mapping
+from bisect import bisect_left
+from collections.abc import Callable, Mapping
 from os import PathLike
 from typing import Any, NamedTuple
 
@@ -18,6 +19,8 @@ from .steps import Builder
 from .values import BROKEN, AlreadyReportedError, Argument, Definition, Scope, match_arguments, show
 
 RECIPE_PREFIX = "train."
+# Finding the smallest input takes up to 30 more passes, which only a spec of ordinary size gets.
+MOST_WORK_TO_SEARCH = 50_000
 
 
 class Expression(str):
@@ -48,19 +51,35 @@ def elaborate(
     `assumed` values stand in only where there is neither an override nor a default.
     """
     sources = spec if isinstance(spec, Sources) else Sources(spec)
-    work = _Elaboration(sources)
-    failure: tuple[Diagnostic, ...] = ()
-    try:
-        with work.findings.collecting():
-            program = work.run(overrides or {}, network, implied or {}, data, assumed or {})
-    except LimitError as problem:
-        failure = problem.diagnostics
-    except RecursionError:
-        failure = (Diagnostic("limit", "an expression in this spec nests too deeply", Span(sources.main, 0, 0)),)
-    found = (*work.findings.found.values(), *failure)
-    if any(diagnostic.severity == "error" for diagnostic in found):
-        raise ArchError(*found)
-    return program
+
+    def attempt(more: Mapping[str, Any]) -> _Elaboration:
+        work = _Elaboration(sources)
+        work.attempt({**(overrides or {}), **more}, network, implied or {}, data, assumed or {})
+        return work
+
+    work = attempt({})
+    if work.program:
+        return work.program
+    found = work.diagnostics
+    if work.is_too_small() and work.input and work.evaluator.budget.work < MOST_WORK_TO_SEARCH:
+        smallest = _smallest_input(work.input, lambda dims: not attempt({"input": dims}).is_too_small())
+        hint = smallest and f"the smallest input that works is {smallest}"
+        found = tuple(each._replace(hint=hint or each.hint) if each.code == "too-small" else each for each in found)
+    raise ArchError(*found)
+
+
+def _smallest_input(shape: Shape, works: Callable[[tuple[int, ...]], bool]) -> Shape | None:
+    """`shape` with each side raised to the least that works, found by doubling and then halving."""
+
+    def raised(side: int) -> tuple[int, ...]:
+        return shape.dims[0], *(max(side, length) for length in shape.size)
+
+    least = min(shape.size, default=1)
+    enough = next((least << doublings for doublings in range(1, 11) if works(raised(least << doublings))), None)
+    if enough is None:
+        return None
+    sides = range(enough // 2 + 1, enough)
+    return Shape.of_maps(*raised(sides.start + bisect_left(sides, True, key=lambda side: works(raised(side)))))
 
 
 class _Elaboration:
@@ -68,6 +87,26 @@ class _Elaboration:
         self.sources, self.evaluator, self.findings = sources, Evaluator(), Findings()
         self.modules = Modules(sources, self.evaluator, self.findings)
         self.overrides: dict[str, Expression] = {}
+        self.program: Program | None = None
+        self.diagnostics: tuple[Diagnostic, ...] = ()
+        self.input: Shape | None = None  # if there is just one
+
+    def attempt(self, *request: Any) -> None:
+        program, failure = None, tuple[Diagnostic, ...]()
+        try:
+            with self.findings.collecting():
+                program = self.run(*request)
+        except LimitError as problem:
+            failure = problem.diagnostics
+        except RecursionError:
+            failure = (
+                Diagnostic("limit", "an expression in this spec nests too deeply", Span(self.sources.main, 0, 0)),
+            )
+        self.diagnostics = (*self.findings.found.values(), *failure)
+        self.program = None if any(found.severity == "error" for found in self.diagnostics) else program
+
+    def is_too_small(self) -> bool:
+        return any(found.code == "too-small" for found in self.diagnostics)
 
     def run(
         self,
@@ -104,8 +143,12 @@ class _Elaboration:
         inner = self.evaluator.enter(definition, arguments, definition.span)
         if "input" in arguments:
             inner.names["input"] = arguments["input"].value
-        where = arguments.get("input") or definition.presets.get("input")
-        inputs = _inputs(inner.names["input"], where.span if where else definition.span)
+        given_at, default = (
+            arguments.get("input") or definition.presets.get("input"),
+            definition.parameters.get("input"),
+        )
+        inputs = _inputs(inner.names["input"], given_at.span if given_at else definition.scope.span(default))
+        self.input = inputs.get("x") if len(inputs) == 1 else None
         network = Builder(self.evaluator, self.findings, inputs).network(definition, inner)
         if recipe is None:
             raise AlreadyReportedError
@@ -204,4 +247,7 @@ def _input_shape(value: Any, span: Span) -> Shape:
     if not (type(dims) is tuple and 1 <= len(dims) <= 4 and all(type(dim) is int and dim > 0 for dim in dims)):
         message = f"input must be channels and up to 3 spatial sizes, but got {show(value)}"
         raise error("input", message, span, "write it like 3x32x32, without the batch axis")
+    if len(dims) == 3 and dims[2] in (1, 3) and dims[0] == dims[1] > 4:
+        hint = f"write {dims[2]}x{dims[0]}x{dims[1]}"
+        raise error("input", f"channels come first, so this would be {dims[0]} maps of {dims[1]}x{dims[2]}", span, hint)
     return Shape.of_maps(*dims)

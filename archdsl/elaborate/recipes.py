@@ -19,7 +19,7 @@ def _fields(kind: type[Frozen]) -> list[str]:
 
 def make_part(kind: type[Part], positional: Sequence[Argument], keywords: Mapping[str, Argument]) -> Part:
     """An optimiser, a schedule, an augmentation or a whole recipe, from the arguments in a spec."""
-    name = "a recipe" if kind is Recipe else show(kind)
+    name = show(kind)
     arguments = match_arguments(name, _fields(kind), positional, keywords)
     try:
         return kind(**{field: _called(argument.value) for field, argument in arguments.items()})
@@ -32,7 +32,7 @@ def make_part(kind: type[Part], positional: Sequence[Argument], keywords: Mappin
         if field not in arguments:
             raise error("recipe", f"{name} needs the argument {field!r}") from None
         if "expected_tags" in first.get("ctx", {}) or first["type"] in ("model_attributes_type", "union_tag_not_found"):
-            reason = f"it should be made of {', '.join(_choices(field))}"
+            reason = f"it takes {' or '.join(_choices(field))}, without quotes"
         reason = reason.replace("valid tuple", "list").replace("valid integer", "whole number")
         given = arguments[field]
         raise error("recipe", f"{field} can't be {show(given.value)}: {reason}", given.span) from None
@@ -55,7 +55,13 @@ def with_setting(part: Part, path: Sequence[str], value: Any, span: Span) -> Par
     field, *rest = path
     fields = _fields(type(part))
     if field not in fields:
-        raise error("recipe", f"{show(part)} has no setting {field!r}", span, suggest(field, fields))
+        owner = next((name for name, other in PARTS.items() if field in _fields(other)), None)
+        hint = (
+            suggest(field, fields)
+            if not (owner and isinstance(part, Recipe))
+            else f"it is an argument, as in {owner}({field} = ...)"
+        )
+        raise error("recipe", f"{show(type(part))} has no setting {field!r}", span, hint)
     if rest:
         if not isinstance(getattr(part, field), Frozen):
             raise error("recipe", f"{field} has no settings of its own", span)

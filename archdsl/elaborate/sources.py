@@ -8,6 +8,7 @@ from ..diagnostics import Source, error, suggest
 
 MAX_BYTES = 1_000_000
 SUFFIX = ".arch"
+SAVE_AS_UTF8 = "save it with the UTF-8 encoding, not UTF-16, GBK or a Windows code page"
 _PACKAGE = Path(__file__).parent.parent
 # A wheel holds the specs inside the package; a checkout has them beside it.
 BUNDLED = _PACKAGE / "specs" if (_PACKAGE / "specs").is_dir() else _PACKAGE.parent / "specs"
@@ -69,8 +70,12 @@ def _text_of(path: Path) -> str:
     try:
         if path.stat().st_size > MAX_BYTES:
             raise error("limit", f"{path} is larger than the limit of {MAX_BYTES:,} bytes for a spec")
-        return path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError:
-        raise error("encoding", f"{path} is not UTF-8 text", hint="save it with the UTF-8 encoding") from None
+        text = path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as problem:
+        line = problem.object.count(b"\n", 0, problem.start) + 1
+        raise error("encoding", f"{path} is not UTF-8 text, from line {line} on", hint=SAVE_AS_UTF8) from None
     except OSError as problem:
         raise error("file", f"can't read {path}: {problem.strerror}") from None
+    if "\0" in text:
+        raise error("encoding", f"{path} has zero bytes in it, as UTF-16 does", hint=SAVE_AS_UTF8)
+    return text

@@ -29,6 +29,7 @@ from .values import (
 
 # The number of the current tensor after a step has failed.
 LOST = -1
+LONGEST_TRAIL = 8
 
 
 class Labelled(NamedTuple):
@@ -39,6 +40,15 @@ class Labelled(NamedTuple):
     node: Node | None = None
     scope: Scope | None = None
     scheme: str = "torch"
+
+
+class Via(NamedTuple):
+    """A turn of a loop, or with a `block`, a call."""
+
+    values: dict[str, Any]
+    block: str | None = None
+    span: Span | None = None
+    turn: int = 0
 
 
 class Frame:
@@ -57,7 +67,7 @@ class Builder:
         self.may_output = True
         evaluator.shape_of = lambda token, scope: self._shape_of(self._labelled(token, scope).output)
         self.frame = Frame({}, "torch")
-        self.calls: list[tuple[str, Span]] = []
+        self.trail: list[Via] = []
         self.reusing = False
         self.move_to(0)
 
@@ -114,14 +124,34 @@ class Builder:
             except LimitError as problem:
                 raise problem.at(scope.span(node)) from None
             except ArchError as problem:
-                notes = tuple(
-                    f"in {name}, called at {span}" for name, span in self.calls[:-6:-1] if problem.diagnostics
-                )
+                notes = self._trail() if problem.diagnostics else ()
                 for found in problem.at(scope.span(node)).diagnostics:
                     self.budget.spend(100 * STEP_COST)  # finding a hint is slow
-                    self.findings.add(found._replace(notes=notes))
+                    self.findings.add(found._replace(notes=found.notes + notes))
                 if node.data not in ("let", "function", "expect", "init"):
                     self.move_to(LOST)
+
+    def _trail(self) -> tuple[str, ...]:
+        """How elaboration came to be here: the loops and block calls, innermost first."""
+        notes = []
+        for entry in self.trail[: -LONGEST_TRAIL - 1 : -1]:
+            values = ", ".join(f"{name} = {show(value, 40)}" for name, value in entry.values.items())
+            notes.append(
+                f"in {entry.block}({values}), called at {entry.span}".replace("()", "")
+                if entry.block
+                else f"with {values}"
+                if values
+                else f"in turn {entry.turn} of repeat"
+            )
+        return (*notes, *["..."] * (len(self.trail) > LONGEST_TRAIL))
+
+    @contextmanager
+    def _via(self, entry: Via) -> Iterator[None]:
+        self.trail.append(entry)
+        try:
+            yield
+        finally:
+            self.trail.pop()
 
     def _statement(self, node: Node, scope: Scope, place: Place) -> None:
         evaluate = self.evaluator.evaluate
@@ -144,14 +174,16 @@ class Builder:
                 if type(count) is not int or count < 0:
                     raise error("type", f"repeat needs a whole number of 0 or more, but got {show(count)}")
                 self.budget.spend(count)
-                for _ in range(count):
-                    self._statements(node.children[1].children, scope.child(), place)
+                for turn in range(count):
+                    with self._via(Via({}, turn=turn + 1)):
+                        self._statements(node.children[1].children, scope.child(), place)
             case "loop":
                 target, items, body = node.children
                 for item in items_of(self.budget.admit(evaluate(items, scope))):
                     inner = scope.child()
                     self.evaluator.unpack(target, item, inner)
-                    self._statements(body.children, inner, place)
+                    with self._via(Via(inner.names)):
+                        self._statements(body.children, inner.child(), place)
             case "choice":
                 taken = node.children[1 if evaluate(node.children[0], scope) else 2]
                 if taken is not None:
@@ -171,19 +203,20 @@ class Builder:
         if self.evaluator.evaluate(condition, scope):
             return
         sides = condition.children[::2] if condition.data == "comparison" else []
-        values = [(scope.span(side).text, show(self.evaluator.evaluate(side, scope))) for side in sides]
+        values = [
+            (scope.span(side).text, show(self.evaluator.evaluate(side, scope))) for side in sides if side.data != "size"
+        ]
         found = " and ".join(f"{text} is {value}" for text, value in values if text != value)
         span = scope.span(condition)
         raise error("expect", f"expected {span.text}" + (f", but {found}" if found else ""), span)
 
     def _output(self, node: Node, scope: Scope, place: Place) -> None:
         given = match_arguments("output", ["weight", "when"], *self.evaluator.arguments(node.children[0], scope))
-        weight, when = (
-            given[name].value if name in given else default for name, default in (("weight", 1), ("when", "always"))
-        )
+        weight = given["weight"].value if "weight" in given else 1
+        when = given["when"].value if "when" in given else "always"
         if type(weight) not in (int, float) or weight < 0 or when not in ("always", "train"):
             raise error("argument", "an output takes a weight of 0 or more, and when = 'train' or 'always'")
-        if self.calls or self.reusing or not self.may_output:
+        if any(entry.block for entry in self.trail) or self.reusing or not self.may_output:
             raise error("output", "a side output must stand in the network itself, not in a block or another output")
         start, self.may_output = self.current, False
         # Nothing outside may depend on steps that don't always run.
@@ -197,7 +230,7 @@ class Builder:
             raise error("label", f"{MAIN!r} is the name of the main output")
         self.side_outputs[step.name] = step.output
         self.move_to(start)
-        own = {"step": step, "key": step.name, "weight": weight, "only_in_training": when == "train"}
+        own: dict[str, Any] = {"step": step, "key": step.name, "weight": weight, "only_in_training": when == "train"}
         place.steps.append(Output(**self._common(step.path, (start,), scope.span(node), False), **own))
 
     def _label(self, node: Node, scope: Scope, place: Place) -> None:
@@ -266,14 +299,20 @@ class Builder:
         if isinstance(value, Builtin):  # `abs` and `sum` are functions in an expression, and ops here
             value = OPS.get(value.name, value)
         if not is_step(value):
-            raise error("type", f"a step must be an op or a block, but this is {show(value)}", scope.span(callee))
-        target, given = self.evaluator.supply(value, arguments, scope)
+            hint = "the parameter hides the op of that name: rename it" if scope.span(callee).text in OPS else None
+            raise error("type", f"a step must be an op or a block, but this is {show(value)}", scope.span(callee), hint)
+        target = value.target if isinstance(value, Partial) else value
         is_merge = isinstance(target, type) and issubclass(target, MergeOp)
         if is_merge and not rest:
-            raise error("merge", f"{target.name} needs branches to join", hint=f"{target.name} [identity, ...]")
+            raise error(
+                "merge",
+                f"{target.name} needs branches to join",
+                hint=f"they go in square brackets: {target.name} [identity, ...]",
+            )
         if node.data == "merge" and not is_merge:
             merges = ", ".join(name for name, op in OPS.items() if issubclass(op, MergeOp))
             raise error("merge", f"{target.name} doesn't join branches", scope.span(callee), f"these do: {merges}")
+        given = self.evaluator.supply(value, arguments, scope).arguments
         if isinstance(target, Definition):
             return self._call(target, given, path, span, labelled)
         if not is_merge:
@@ -291,16 +330,14 @@ class Builder:
         return group.steps[0] if is_lone and group.steps else group
 
     def _call(self, definition: Definition, given: dict[str, Argument], path: Path, span: Span, labelled: bool) -> Step:
-        if self.current == LOST:
-            raise AlreadyReportedError
         if definition.kind == "network" and "input" in definition.parameters:
-            given = {**given, "input": Argument(self.shapes[self.current].dims, span)}
+            given = {
+                **given,
+                "input": Argument(BROKEN if self.current == LOST else self.shapes[self.current].dims, span),
+            }
         scope = self.evaluator.enter(definition, given, span)
-        self.calls.append((definition.name, span))
-        try:
+        with self._via(Via(scope.names, definition.name, span)):
             return self._block(definition, scope, path, span, labelled, {})
-        finally:
-            self.calls.pop()
 
     def _layer(self, call: Partial, inputs: tuple[int, ...], path: Path, span: Span, labelled: bool) -> Layer:
         kind = call.target
@@ -313,6 +350,8 @@ class Builder:
             if name in arguments and not rule.accepts(arguments[name]):
                 value, where = call.arguments[name]
                 hint = "use // or round() to get a whole number" if type(value) is float and value >= 1 else None
+                if type(value) is int and value > 1 and name in ("bias", "momentum"):
+                    hint = f"input widths are inferred, so {kind.name} takes no such argument"
                 raise error("argument", f"{name} must be {rule.description}, but got {show(value)}", where, hint)
         if not (kind.is_module or labelled):
             raise error("label", f"{kind.name} needs a label to be stored under", hint=f"write name: {kind.name}(...)")
@@ -321,7 +360,7 @@ class Builder:
         if LOST in inputs:
             raise AlreadyReportedError
         op = self._op(kind, inputs, arguments)
-        self.budget.admit(op.shape.dims)
+        self.budget.admit((*op.shape.dims, op.shape.values, op.parameters))
         if op.warning:
             self.findings.add(Diagnostic(kind.name, op.warning, span, severity="warning"))
         self.shapes.append(op.shape)

@@ -4,14 +4,16 @@ Data is held as Python's own numbers, strings, tuples (lists and sizes too) and 
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ..diagnostics import ArchError, Source, Span, error, suggest
 from ..ir import Shape
 from ..ir.frozen import Frozen
 from ..ir.recipe import PARTS
-from ..ops import Op
+from ..ops import OPS, Op
 from ..syntax import Node
+from .habits import ARGUMENTS
 
 
 class AlreadyReportedError(ArchError):
@@ -46,7 +48,8 @@ class Argument(NamedTuple):
     span: Span
 
 
-class Definition(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Definition:
     """A block, a network or a function."""
 
     kind: str
@@ -61,14 +64,6 @@ class Definition(NamedTuple):
     def lineage(self) -> list["Definition"]:
         """This network and those that it renames, oldest first."""
         return [*self.base.lineage(), self] if self.base else [self]
-
-    __hash__ = object.__hash__
-
-    def __eq__(self, other: object) -> bool:
-        return self is other
-
-    def __ne__(self, other: object) -> bool:
-        return self is not other
 
 
 class Partial(NamedTuple):
@@ -92,6 +87,8 @@ def is_step(value: Any) -> bool:
 def show(value: Any, limit: int = 60) -> str:
     """A value as a spec would write it, cut short if long."""
     match value:
+        case _ if value is BROKEN:
+            text = "?"
         case None | bool():
             text = str(value).lower()
         case Partial():
@@ -104,7 +101,7 @@ def show(value: Any, limit: int = 60) -> str:
             text = (
                 value.name
                 if issubclass(value, Op)
-                else next((n for n, part in PARTS.items() if part is value), "recipe")
+                else next((n for n, part in PARTS.items() if part is value), "a recipe")
             )
         case Shape():
             text = f"a tensor of {value}"
@@ -116,14 +113,6 @@ def show(value: Any, limit: int = 60) -> str:
         case _:
             text = repr(value)
     return text if len(text) <= max(limit, 20) else text[: max(limit, 20) - 3] + "..."
-
-
-# What PyTorch calls an argument, and what to do here.
-HABITS = {
-    "dim": "the argument is 'axis', and it counts without the batch axis, so dim = 1 is axis = 0",
-    "inplace": "leave it out: archdsl works in place wherever that is safe",
-    **dict.fromkeys(("in_channels", "in_features", "num_features"), "leave it out: input widths are inferred"),
-}
 
 
 def match_arguments(
@@ -143,8 +132,13 @@ def match_arguments(
     matched = dict(zip(still_open, positional, strict=False))
     for name, argument in keywords.items():
         if name not in names:
-            hint = HABITS.get(name) or suggest(name, names)
+            hint = ARGUMENTS.get(name) or suggest(name, names)
             raise error("argument", f"{callee} has no argument {name!r}", argument.span, hint)
         if name in matched:
-            raise error("argument", f"{callee} got {name!r} twice", argument.span)
+            hint = (
+                f"{show(matched[name].value)} already went to it; note that no op takes its input's width"
+                if callee in OPS
+                else None
+            )
+            raise error("argument", f"{callee} got {name!r} twice", argument.span, hint)
     return {**earlier, **matched, **keywords}

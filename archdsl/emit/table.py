@@ -179,8 +179,7 @@ def difference_text(before: Report, after: Report, change: Difference) -> str:
         "",
     ]
     layers = len(change.loaded) + len(change.mismatched) + len(change.missing)
-    lines.append(
-        f"The first's weights would fill {len(change.loaded)} of the second's {layers} layers, {change.loaded_parameters:,} of {after.parameters:,} parameters."
-    )
+    share = f"{change.loaded_parameters:,} of {after.parameters:,} parameters"
+    lines.append(f"The first's weights would fill {len(change.loaded)} of the second's {layers} layers: {share}.")
     lines += listed("another shape", change.mismatched) + listed("not in the first", change.missing)
     return "\n".join(lines + listed("not in the second", change.unexpected))

@@ -7,7 +7,7 @@ from functools import partial
 from itertools import accumulate
 from math import prod
 from types import SimpleNamespace
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import fx
@@ -20,6 +20,7 @@ from .flow import Flow, Frame, Stored
 from .tracing import BATCH, Trace, drop_path_rate
 
 LARGEST = 3e38
+ANY_BATCH_AXIS = ("permute", "select", "slice", "unbind", "contiguous")
 
 
 class UnsupportedError(Exception):
@@ -40,8 +41,19 @@ class Call(SimpleNamespace):
 
     def axis(self, dim: int, rank: int | None = None) -> int:
         dim %= rank or self.flow.shapes[self.x].rank + 1
-        require(dim > 0, "it works along the batch axis")
-        return dim - 1
+        batch = 0 if rank else self.batch
+        require(dim != batch, "it works along the batch axis")
+        return dim - (dim > batch)
+
+    @property
+    def batch(self) -> int:
+        return self.flow.batch_dims.get(self.x, 0)
+
+    def cut(self, op: str, dim: int, **arguments: Any) -> int:
+        """Add an op that takes part of an axis, wherever the batch axis is."""
+        y = self.add(op, axis=self.axis(dim), **arguments)
+        self.flow.batch_dims[y] = self.batch - (op == "select" and self.axis(dim) < self.batch)
+        return y
 
     def owner(self, **slots: Stored | None) -> str | None:
         """The module that holds these tensors under these very names."""
@@ -71,7 +83,7 @@ def _sizes(value: Any) -> Any:
     return collapse(tuple(value)) if isinstance(value, list | tuple) else value
 
 
-@converts("conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d")
+@converts("conv conv_transpose")
 def _conv(call: Call) -> int:
     path = call.owner(weight=call.weight, bias=call.bias)
     settings = {
@@ -79,7 +91,7 @@ def _conv(call: Call) -> int:
         for name in ("stride", "padding", "output_padding", "dilation")
         if hasattr(call, name)
     }
-    op, kernel = "conv_transpose" if "transpose" in call.op else "conv", _sizes(call.weight.shape[2:])
+    op, kernel = call.op, _sizes(call.weight.shape[2:])
     return call.add(
         op,
         path=path,
@@ -181,7 +193,7 @@ def _clamp(call: Call) -> int:
     return call.add("hardtanh", min_val=-LARGEST if low is None else low, max_val=LARGEST if high is None else high)
 
 
-@converts("max_pool1d max_pool2d max_pool3d avg_pool1d avg_pool2d avg_pool3d")
+@converts("max_pool avg_pool")
 def _pool(call: Call) -> int:
     require(
         _sizes(getattr(call, "dilation", 1)) == 1 and not getattr(call, "divisor_override", None),
@@ -197,9 +209,7 @@ def _pool(call: Call) -> int:
     return call.add(call.op[:3] + "pool", kernel_size=kernel, **settings, **counting)
 
 
-@converts(
-    "adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d adaptive_max_pool1d adaptive_max_pool2d adaptive_max_pool3d"
-)
+@converts("adaptive_avg_pool adaptive_max_pool")
 def _adaptive_pool(call: Call) -> Any:
     kind, size = call.op.split("_")[1], _sizes(call.output_size)
     y = (
@@ -210,9 +220,7 @@ def _adaptive_pool(call: Call) -> Any:
     return [y] if kind == "max" else y
 
 
-@converts(
-    "upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_linear1d upsample_bilinear2d upsample_trilinear3d upsample_bicubic2d"
-)
+@converts("upsample_nearest upsample_linear upsample_bilinear upsample_trilinear upsample_bicubic")
 def _upsample(call: Call) -> int:
     factors = getattr(call, "scale_factors", None)
     is_whole = factors and all(float(factor).is_integer() for factor in factors)
@@ -221,7 +229,12 @@ def _upsample(call: Call) -> int:
         if factors and is_whole
         else {"size": call.result[2:]}
     )
-    return call.add("upsample", **target, mode=call.op[9:-2], align_corners=getattr(call, "align_corners", False))
+    return call.add(
+        "upsample",
+        **target,
+        mode=call.op.removeprefix("upsample_"),
+        align_corners=getattr(call, "align_corners", False),
+    )
 
 
 @converts("pad constant_pad_nd")
@@ -260,8 +273,9 @@ def _expand(call: Call) -> Any:
 def _permute(call: Call) -> int:
     probe = torch.empty(tuple(range(2, 3 + call.flow.shapes[call.x].rank)), device="meta")
     order = [length - 2 for length in call.target(probe, *call.others).shape]
-    require(order[0] == 0, "it moves the batch axis")
-    return call.add("permute", axes=tuple(dim - 1 for dim in order[1:]))
+    y = call.add("permute", axes=tuple(call.axis(dim) for dim in order if dim != call.batch))
+    call.flow.batch_dims[y] = order.index(call.batch)
+    return y
 
 
 @converts("mean sum amax max linalg_vector_norm")
@@ -278,32 +292,33 @@ def _reduce(call: Call) -> Any:
     return [call.add("amax", **settings)] if call.op == "max" else call.add(call.op, **settings)
 
 
-converts("select")(lambda call: call.add("select", index=call.index, axis=call.axis(call.dim)))
+converts("select")(lambda call: call.cut("select", call.dim, index=call.index))
 
 
 @converts("slice narrow")
 def _slice(call: Call) -> int:
-    if call.result == (BATCH, *call.flow.shapes[call.x].dims):
+    if call.result == _traced_shape(call.flow, call.x):
         return call.x
     stop = call.start + call.length if call.op == "narrow" else call.end
     stop = None if stop is None or stop >= 2**31 else stop
-    return call.add("slice", start=call.start, stop=stop, step=getattr(call, "step", 1), axis=call.axis(call.dim))
+    return call.cut("slice", call.dim, start=call.start, stop=stop, step=getattr(call, "step", 1))
 
 
 @converts("chunk split split_with_sizes unbind tensor_split")
 def _split(call: Call) -> list[Callable[[], int]]:
     """Each part is made when it is first used, so that it stands beside the steps that need it."""
-    axis, stack = call.axis(call.dim), call.flow.stack
-    lengths = [1 if call.op == "unbind" else shape[axis + 1] for shape in call.result]
+    stack = call.flow.stack
+    call.axis(call.dim)
+    lengths = [1 if call.op == "unbind" else shape[call.dim] for shape in call.result]
 
     def part(index: int, start: int) -> int:
         now, call.flow.stack = call.flow.stack, stack
         if call.op == "unbind":
-            y = call.add("select", index=index, axis=axis)
+            y = call.cut("select", call.dim, index=index)
         elif len(set(lengths)) == 1:
-            y = call.add("split", parts=len(lengths), index=index, axis=axis)
+            y = call.cut("split", call.dim, parts=len(lengths), index=index)
         else:
-            y = call.add("slice", start=start, stop=start + lengths[index], axis=axis)
+            y = call.cut("slice", call.dim, start=start, stop=start + lengths[index])
         call.flow.stack = now
         return y
 
@@ -349,6 +364,12 @@ def _arithmetic(call: Call) -> Any:
     return call.flow.add("scale", left, factor=right if op == "mul" else 1 / right) if right != 1 else left
 
 
+@converts("addcmul")
+def _add_product(call: Call) -> int:
+    require(call.value == 1, "it scales an operand")
+    return _merge(call, "add", call.self, _merge(call, "mul", call.tensor1, call.tensor2))
+
+
 converts("maximum")(lambda call: _merge(call, "maximum", call.self, call.other))
 converts("matmul bmm")(
     lambda call: _merge(call, "matmul", call.self, getattr(call, "other", getattr(call, "mat2", None)))
@@ -377,6 +398,11 @@ def _stack_of(node: fx.Node) -> tuple[Frame, ...]:
         for call, (path, kind) in entries
         if path and not path.endswith(")")
     )
+
+
+def _traced_shape(flow: Flow, tensor: int) -> tuple[int, ...]:
+    dims, batch = flow.shapes[tensor].dims, flow.batch_dims.get(tensor, 0)
+    return (*dims[:batch], BATCH, *dims[batch:])
 
 
 def _shape_of(value: Any) -> Any:
@@ -412,17 +438,18 @@ def _convert_node(node: fx.Node, values: dict[str, Any], flow: Flow, trace: Trac
         return values[source.name]
 
     if node.target is operator.getitem:
-        parts, index = value_of(node.args[0]), node.args[1]  # type: ignore[arg-type]
+        source, index = cast(tuple[fx.Node, int], node.args)
+        parts = value_of(source)
         require(index < len(parts), "it returns indices")
         return parts[index]
     schema = getattr(node.target, "_schema", None)
-    name = schema.name.partition("::")[2].removesuffix("_") if schema else ""
+    name = re.sub(r"^\w+::|[123]d$|_$", "", schema.name) if schema else ""  # of any rank, in place or not
     require(schema and name in CONVERTERS, "the language has no such op")
     assert schema
     given = {**dict(zip((argument.name for argument in schema.arguments), node.args, strict=False)), **node.kwargs}
     arguments = {}
     for argument in schema.arguments:
-        value = given.get(argument.name, argument.default_value)
+        value: Any = given.get(argument.name, argument.default_value)
         # A whole number means a tensor here, so a number in a tensor's place becomes a float.
         is_number = isinstance(value, int) and str(argument.type).removeprefix("Optional[").startswith(
             ("Tensor", "number")
@@ -439,9 +466,12 @@ def _convert_node(node: fx.Node, values: dict[str, Any], flow: Flow, trace: Trac
         others=node.args[1:],
     )
     vars(call).update(arguments)
+    if CONVERTERS[name] not in map(CONVERTERS.get, ANY_BATCH_AXIS):
+        tensors = (value for value in map(value_of, node.all_input_nodes) if isinstance(value, int))
+        require(not any(map(flow.batch_dims.get, tensors)), "the batch axis is not its input's first")
     y = CONVERTERS[name](call)
     if isinstance(y, int) and not name.startswith(("expand", "broadcast")):
-        require((BATCH, *flow.shapes[y].dims) == call.result, "it would need a tensor to be repeated along an axis")
+        require(_traced_shape(flow, y) == call.result, "it would need a tensor to be repeated along an axis")
     return y
 
 
@@ -465,6 +495,6 @@ def convert(trace: Trace, shapes: dict[str, tuple[int, ...]]) -> Flow:
                 "import", f"can't express {getattr(node.target, '__name__', node.target)} in {where}: {reason}"
             ) from None
     flow.outputs = [values[name]() if callable(values[name]) else values[name] for name in results]
-    if not flow.outputs or not all(isinstance(output, int) for output in flow.outputs):
-        raise error("import", "the model must return tensors that depend on its input")
+    if not flow.outputs or not all(isinstance(y, int) and not flow.batch_dims.get(y) for y in flow.outputs):
+        raise error("import", "the model must return tensors that depend on its input, with the batch axis first")
     return flow

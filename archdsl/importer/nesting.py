@@ -54,7 +54,8 @@ def nest(flow: Flow) -> Scope:
 def _scope(path: str, kind: str, items: list[Item], depth: int) -> Scope:
     entries: list[Item | Scope] = []
     for frame, run in groupby(items, lambda item: item.stack[depth] if depth < len(item.stack) else None):
-        inner = _scope(frame.path, frame.kind, list(run), depth + 1) if frame else Scope(path, kind, list(run))
+        own = list(run)
+        inner = _scope(frame.path, frame.kind, own, depth + 1) if frame else Scope(path, kind, [*own])
         entries += [inner] if frame and (inner.has_state() or len(inner.entries) > 1) else inner.entries
     return Scope(path, kind, _with_holders(path, entries))
 

@@ -170,7 +170,7 @@ def _text(lines: list[Line], depth: int) -> list[str]:
             is_tail = line.body is None and line.takes_position and not (line.has_state and line.head != "batchnorm")
             if (
                 rows
-                and ((joins and is_tail) or rows[-1].lstrip().startswith("@") and " " not in rows[-1].strip())
+                and ((joins and is_tail) or (rows[-1].lstrip().startswith("@") and " " not in rows[-1].strip()))
                 and len(rows[-1]) + len(text) < WIDTH
             ):
                 rows[-1] += f" -> {text}"

@@ -168,7 +168,7 @@ def slide(name: str, x: Shape, windows: tuple[Window, ...], ceil_mode: bool = Fa
             count -= 1  # PyTorch drops a window that would start in the padding
         if count < 1:
             message = f"{name} reads {extent} positions along an axis, but its input {x} has only {length}"
-            raise error("too-small", message, hint="use a larger input, more padding or fewer strides")
+            raise error("too-small", message, hint="use more padding or fewer strides")
         counts.append(count)
     return tuple(counts)
 

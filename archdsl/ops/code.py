@@ -10,8 +10,9 @@ REQUIRED: Any = object()
 HELPERS: dict[str, str] = {}
 # The other names that generated code relies on.
 RESERVED = frozenset(
-    "self torch nn F Tensor x outputs range super int float tuple bool dict str slice zip reversed getattr setattr".split()
-)  # noqa: SIM905
+    {"self", "torch", "nn", "F", "Tensor", "x", "outputs", "super", "getattr", "setattr", "range", "reversed", "zip"}
+    | {"int", "float", "tuple", "bool", "dict", "str", "slice"}
+)
 
 
 def is_plain_name(name: str) -> bool:

@@ -3,7 +3,7 @@
 from math import prod
 from typing import Annotated
 
-from ..diagnostics import error
+from ..diagnostics import ArchError, error
 from ..ir import Shape
 from ..ir.shape import SPATIAL
 from .arguments import Count, Extent, Flag, Ints, Padding, Rule, Scheme, axis_of, each_axis, one_of, rule_of
@@ -131,7 +131,13 @@ class Conv(Convolution, name="conv"):
             pads = [(pad, pad) for pad in each_axis("padding", 0 if isinstance(padding, str) else padding, x)]
         self.windows = tuple(Window(e, s, *pad) for e, s, pad in zip(self.extents, self.stride, pads, strict=True))
         require_room(padding_mode, x, self.windows)
-        self.shape = Shape.of_maps(out_channels, *slide("conv", x, self.windows))
+        try:
+            self.shape = Shape.of_maps(out_channels, *slide("conv", x, self.windows))
+        except ArchError:
+            if out_channels != x.dims[0] or self.kernel[0] < 16:
+                raise
+            hint = f"the input's width is inferred: write conv({self.kernel[0]}, {self.stride[0]})"
+            raise error("argument", f"this asks for a kernel of {self.kernel[0]} on {x}", hint=hint) from None
         self.macs = self.weights * prod(self.shape.size)
 
     def module(self) -> Call:

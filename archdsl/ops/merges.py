@@ -2,7 +2,7 @@
 
 from functools import reduce
 
-from ..diagnostics import ArchError, error
+from ..diagnostics import ArchError, Diagnostic
 from ..ir import Shape
 from ..ir.shape import CHANNEL, OTHER, SPATIAL
 from .arguments import Axis, axis_of
@@ -36,7 +36,14 @@ class {name}(nn.ModuleList):
 
 
 def mismatch(requirement: str, xs: tuple[Shape, ...]) -> ArchError:
-    return error("merge", f"{requirement}, but the branches give {', '.join(map(str, xs))}")
+    notes = tuple(f"branch {number} gives {x}" for number, x in enumerate(xs[:12], 1))
+    hint = None
+    if len({x.rank for x in xs}) == 1 and all(x.size for x in xs):
+        if len({x.size for x in xs}) > 1:
+            hint = "the sizes differ: check each branch's padding and stride"
+        elif len({x.channels for x in xs}) > 1:
+            hint = f"the widths differ: conv({max(x.channels or 1 for x in xs)}, 1) would widen the narrower"
+    return ArchError(Diagnostic("merge", requirement, hint=hint, notes=notes))
 
 
 class AlongAxis(MergeOp):

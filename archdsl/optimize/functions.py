@@ -32,7 +32,7 @@ def as_maps(x: Tensor) -> Tensor:
     return channels_last(x.float() if x.dtype is not torch.float32 and x.is_cpu else x)
 
 
-def _maybe(x: Tensor | None) -> Tensor | None:
+def _maybe(x: Tensor | None) -> Any:
     return None if x is None else channels_last(x)
 
 
@@ -96,14 +96,18 @@ class MaxPool(Function):
     def forward(ctx: Any, x: Tensor, window: Window, passes: bool) -> Any:
         y, winners = pooling.forward(x, window, remembers=True)
         ctx.save_for_backward(winners)
-        ctx.sizes = x.shape, window
+        ctx.shape, ctx.window = x.shape, window
         return _with_input(ctx, y, x, passes)
 
     @_first_order
     def backward(ctx: Any, dy: Tensor | None, later: Tensor | None) -> Any:
         if dy is None:
             return later, None, None
-        return pooling.backward(channels_last(dy), *ctx.saved_tensors, *ctx.sizes, _maybe(later)), None, None
+        return (
+            pooling.backward(channels_last(dy), ctx.saved_tensors[0], ctx.shape, ctx.window, _maybe(later)),
+            None,
+            None,
+        )
 
 
 class Small(Function):
@@ -111,13 +115,13 @@ class Small(Function):
     def forward(ctx: Any, kinds: tuple[int, ...], eps: float, x: Tensor, *weights: Tensor | None) -> Tensor:
         y, tape = small.forward(x, kinds, eps, list(weights))
         ctx.save_for_backward(x, y, tape, *weights)
-        ctx.settings = kinds, eps
+        ctx.kinds, ctx.eps = kinds, eps
         return y
 
     @_first_order
     def backward(ctx: Any, dy: Tensor) -> Any:
-        x, y, tape, *weights = (None if tensor is None else tensor.contiguous() for tensor in ctx.saved_tensors)
-        return None, None, *small.backward(dy.contiguous(), x, y, tape, *ctx.settings, weights)
+        x, y, tape, *weights = ctx.saved_tensors
+        return None, None, *small.backward(dy.contiguous(), x, y, tape, ctx.kinds, ctx.eps, weights)
 
 
 class DenseRun:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from ..ir import Layer, Network, Shape, layers_of
+from ..ir import Layer, Network, layers_of
 from ..ops import op_of
 
 

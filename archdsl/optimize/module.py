@@ -36,7 +36,7 @@ def optimized(model: nn.Module, network: Network, replayed: bool = False) -> nn.
     source = FastSource(network)
     for module in model.modules():
         if isinstance(module, nn.Conv2d | nn.ConvTranspose2d):
-            module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+            module.to(memory_format=torch.channels_last)
     model.__class__ = getattr(run_source(source.text), network.name)
     model._fast_path = FastPath(model, network, source, replayed)  # type: ignore[assignment]
     return model
@@ -150,7 +150,7 @@ class FastPath:
         def trials() -> tuning.Trials:
             twin: Any = copy.deepcopy(model)  # so that the trials move no running statistics
             samples = [torch.randn(shape, device=x.device) for shape in shapes]
-            paths = {PLAIN: super(type(twin), twin).forward, FAST: partial(twin._fast_path.flat, twin)}
+            paths = {PLAIN: partial(twin.__class__.__base__.forward, twin), FAST: partial(twin._fast_path.flat, twin)}
             weights = list(twin.parameters())
             steps = {name: tuning.with_backward(partial(path, *samples), weights) for name, path in paths.items()}
             return {name: warm_replay(step, samples[0]) for name, step in steps.items()} if self.replayed else steps

@@ -1,4 +1,4 @@
-"""The LALR parser, its newline rule and its error messages."""
+"""The LALR parser and its newline rule."""
 
 import re
 from collections.abc import Iterator
@@ -6,17 +6,24 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from lark import Lark, Token, Tree, UnexpectedCharacters, UnexpectedInput, UnexpectedToken
+from lark import Lark, Token, Tree, UnexpectedInput
 from lark.lark import PostLex
 
-from ..diagnostics import ArchError, Source, Span, error
+from ..diagnostics import ArchError, Diagnostic, Source, Span
 from ..files import cache_folder
-
-Node = Tree[Any]
+from .mistakes import explain
 
 GRAMMAR = Path(__file__).with_name("grammar.lark")
 MAX_BRACKETS = 50
+MAX_ERRORS, MAX_RETRIED_TEXT = 10, 200_000
+KEYWORDS = tuple(re.findall(r"^_[A-Z]+\.2: /(\w+)", GRAMMAR.read_text(encoding="utf-8"), re.MULTILINE))
 CLOSERS = {"(": ")", "[": "]", "{": "}"}
+
+
+class Node(Tree[Any]):
+    """A rule of the grammar. What its children are, tokens, nodes or None, depends on the rule."""
+
+    children: list[Any]
 
 
 class _BracketError(Exception):
@@ -53,22 +60,30 @@ def build_parser(**options: Any) -> Lark:
         start=["start", "fragment"],
         postlex=Newlines(),
         propagate_positions=True,
+        tree_class=Node,
         **options,
     )
 
 
 @cache
-def _parser() -> Lark:
-    return build_parser(cache=str(cache_folder("parser") / "grammar"))
+def _parser(keep_all_tokens: bool = False) -> Lark:
+    return build_parser(
+        keep_all_tokens=keep_all_tokens, cache=str(cache_folder("parser") / f"grammar{keep_all_tokens:d}")
+    )
 
 
 def parse_file(source: Source) -> list[Node]:
     """The declarations of a spec."""
-    return _parse(source, "start").children
+    return _parse(source, "start", _parser()).children
+
+
+def parse_with_tokens(source: Source) -> Node:
+    """The whole tree, with its keywords and punctuation."""
+    return _parse(source, "start", _parser(keep_all_tokens=True))
 
 
 def parse_expression(source: Source) -> Node:
-    return _parse(source, "fragment").children[0]
+    return _parse(source, "fragment", _parser()).children[0]
 
 
 def string_value(token: str) -> str:
@@ -76,57 +91,57 @@ def string_value(token: str) -> str:
     return re.sub(r"""\\(['"\\])""", r"\1", token[1:-1])
 
 
-def _parse(source: Source, start: str) -> Node:
-    try:
-        return _parser().parse(source.text, start)
-    except _BracketError as problem:
-        token, message = problem.args
-        raise error("syntax", message, Span(source, token.start_pos, token.end_pos)) from None
-    except UnexpectedInput as problem:
-        raise _syntax_error(source, problem) from None
-
-
-def _syntax_error(source: Source, problem: UnexpectedInput) -> ArchError:
-    start = problem.pos_in_stream or 0
-    if isinstance(problem, UnexpectedCharacters):
-        span = Span(source, start, start + 1)
-        if problem.char in "'\"":
-            return error("syntax", "this string has no closing quote", span)
-        hint = "use plain ASCII quotes, spaces and punctuation" if not problem.char.isascii() else None
-        return error("syntax", f"unexpected character {problem.char!r}", span, hint)
-    assert isinstance(problem, UnexpectedToken)
-    token = problem.token
-    found = "end of line" if token.type == "_NL" else repr(str(token))
-    expected = _describe(set(problem.accepts or problem.expected))
-    return error("syntax", f"unexpected {found}", Span(source, start, start + len(token)), f"expected {expected}")
-
-
-def _describe(terminals: set[str]) -> str:
-    """What may come next, in the user's words."""
-    if "_NETWORK" in terminals:
-        return "a declaration: network, block, let, table, train or from"
-    words = []
-    if "LABEL" in terminals:
-        words.append("a step")
-    elif "NUMBER" in terminals:
-        words.append("a value")
-    elif "NAME" in terminals:
-        words.append("a name")
-    elif "STRING" in terminals:
-        words.append("a quoted name")
-    elif "TIMES" in terminals:
-        words.append("an operator")
-    if not words:
-        words += [repr(name[1:].lower()) for name in sorted(terminals & {"_IN", "_IMPORT", "_ON"})]
-    openers = ("(", "[", "{", "@") if words and "TIMES" not in terminals else ("(", "[")
-    for name in sorted(terminals - {"$END"}):
-        pattern = _parser().get_terminal(name).pattern
+def _parse(source: Source, start: str, parser: Lark) -> Node:
+    """After an error it blanks that line and tries again, to report the errors of later lines too."""
+    text, found = source.text, list[Diagnostic]()
+    while len(found) < MAX_ERRORS and len(found) * len(text) < MAX_RETRIED_TEXT:
+        try:
+            tree: Any = parser.parse(text, start)
+        except _BracketError as problem:
+            token, message = problem.args
+            found.append(Diagnostic("syntax", message, Span(source, token.start_pos, token.end_pos)))
+            break
+        except UnexpectedInput as problem:
+            found.append(_unclosed(source, text, problem) or explain(parser, source, problem))
+        else:
+            if not found:
+                return tree
+            break
+        span = found[-1].span
+        assert span
+        first, line = span.start - span.column + 1, span.source_line
+        # Unless the line stands alone, what followed would be errors of our own making.
+        is_alone = all(line.count(a) == line.count(b) for a, b in CLOSERS.items())
         if (
-            pattern.type == "str"
-            and pattern.value in ("->", *"(),:=[]{|}")
-            and not (words and pattern.value in openers)
+            not (is_alone and line.strip())
+            or start != "start"
+            or line.rstrip().endswith(":")
+            or _is_in_brackets(text[:first])
         ):
-            words.append(repr(pattern.value))
-    if "_NL" in terminals:
-        words.append("a new line")
-    return ", ".join(words[:-1]) + " or " * (len(words) > 1) + words[-1] if words else "nothing more"
+            break
+        if text[first + len(line) :].lstrip().startswith(("->", "else", "{")):
+            break
+        text = text[:first] + " " * len(line) + text[first + len(line) :]
+    raise ArchError(*found)
+
+
+def _unclosed(source: Source, text: str, problem: UnexpectedInput) -> Diagnostic | None:
+    """A missing ) or ] shows only lines later, since lines go on inside brackets. Point at its cause."""
+    code = re.sub(r""""(\\.|[^"\\\n])*"|'(\\.|[^'\\\n])*'|#.*""", lambda match: " " * len(match[0]), text)
+    opened: list[int] = []
+    for match in re.finditer(r"[][(){}]", code):
+        if match[0] in CLOSERS:
+            opened.append(match.start())
+        elif opened and match[0] == CLOSERS[code[opened[-1]]]:
+            opened.pop()
+        else:
+            break
+    if opened and code[opened[-1]] != "{" and "\n" in code[opened[-1] : problem.pos_in_stream]:
+        return Diagnostic(
+            "syntax", f"this '{code[opened[-1]]}' is never closed", Span(source, opened[-1], opened[-1] + 1)
+        )
+    return None
+
+
+def _is_in_brackets(text: str) -> bool:
+    return text.count("(") + text.count("[") > text.count(")") + text.count("]")

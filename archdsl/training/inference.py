@@ -79,7 +79,7 @@ def predict(
         paths += found
     chosen, classes = choose_device(device), run.record.classes
     store = _store(run, Samples(paths, np.zeros(len(paths), dtype=np.int64)), chosen)
-    rows = []
+    rows: list[tuple[list[int], list[float]]] = []
     for scores, _ in _scorer(run, best, chosen, len(paths)).logits(store, torch.arange(len(paths))):
         likeliest = scores.softmax(1)[:, : len(classes)].topk(min(top, len(classes)))
         rows += zip(likeliest.indices.tolist(), likeliest.values.tolist(), strict=True)

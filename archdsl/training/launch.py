@@ -36,6 +36,7 @@ from .run import Record, Run, require_free, stored_specs
 
 # Images of one size keep it, up to this side or the spec's own. Larger ones are photographs, to be scaled down.
 LARGEST_KEPT_SIDE = 128
+COPIES_TO_TRAIN = 4  # the weights, their gradients, the optimiser's state and a copy to check the fast path on
 
 
 @dataclass
@@ -71,7 +72,7 @@ def start(request: Request) -> Run:
         program, data, start_from = _settle(request)
         recipe = program.recipe
         with advising_on_memory(recipe.batch), _seeded(request.seed, team.device):
-            model = build(program.network)
+            model = build(program.network, COPIES_TO_TRAIN if team.device.type == "cpu" else 1)
             if start_from:
                 skipped = pretrained.load_into(model, start_from.weights, request.reset)
                 display.say(f"loaded {request.pretrained}" + f"; starting afresh: {', '.join(skipped)}" * bool(skipped))
@@ -91,8 +92,8 @@ def start(request: Request) -> Run:
                 preprocessing=preprocessing,
                 data=request.data
                 if isinstance(request.data, str) and request.data in NAMES
-                else data.root and str(data.root),
-                data_dir=request.data_dir and os.path.abspath(request.data_dir),
+                else (str(data.root) if data.root else None),
+                data_dir=os.path.abspath(request.data_dir) if request.data_dir else None,
                 data_fingerprint=data.fingerprint(),
                 seed=request.seed,
                 precision=precision,

@@ -173,7 +173,7 @@ def _run_worker(typing: Any, job: Any, worker: Any) -> Any:
 
 @Routine
 def _work(job: Words) -> None:
-    """What each thread runs. A worker always falls to the same thread, whose cache has its rows from the last kernel."""
+    """What each thread runs. A worker keeps to one thread, whose cache has its rows from the last kernel."""
     for worker in range(_ask(job[THREAD_NUMBER]), job[WORKERS], _ask(job[TEAM_SIZE])):
         _run_worker(job, numba.int64(worker))
 

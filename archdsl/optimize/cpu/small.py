@@ -1,4 +1,4 @@
-"""A chain of tiny layers on vectors, in one call. Apart, each would spend far longer being dispatched than computing."""
+"""A chain of tiny layers on vectors, in one call. Apart, each would take longer to dispatch than to compute."""
 
 from math import exp
 

@@ -1,0 +1,120 @@
+import pytest
+import timm
+import torch
+import torchvision
+from comparing import assert_matches_plain, gap, shake
+
+import archdsl
+from archdsl.elaborate import bundled_specs
+
+TWINS = [
+    ("alexnet", "alexnet", {}),
+    ("vgg_torchvision", "vgg11_bn", {"config": "configs['vgg11']", "norm": True}),
+    ("resnet18", "resnet18", {}),
+    ("resnet50", "resnet50", {}),
+    ("densenet121", "densenet121", {}),
+    ("googlenet", "googlenet", {}),
+    ("mobilenet_v2", "mobilenet_v2", {}),
+    ("mobilenet_v3", "mobilenet_v3_large", {}),
+    ("mobilenet_v3_small", "mobilenet_v3_small", {}),
+    ("convnext", "convnext_tiny", {}),
+    ("vit", "vit_b_16", {}),
+    ("se_resnet50", "seresnet50", {}),
+]
+
+
+@pytest.mark.parametrize(("name", "twin", "parameters"), TWINS)
+def test_a_spec_loads_its_twins_weights_and_gives_its_outputs(name, twin, parameters):
+    options = {"init_weights": False} if twin == "googlenet" else {}
+    theirs = timm.create_model(twin) if twin == "seresnet50" else torchvision.models.get_model(twin, **options)
+    if twin == "vit_b_16":
+        torch.nn.init.normal_(theirs.heads.head.weight)
+    with torch.device("meta"):
+        ours = archdsl.load(name, **parameters)
+    ours.load_state_dict(shake(theirs).state_dict(), strict=True, assign=True)
+    x = torch.randn(2, 3, 224, 224)
+    for model in (ours, theirs):
+        for module in model.modules():  # with fresh running statistics, the signal would die out
+            module.training = isinstance(module, torch.nn.BatchNorm2d)
+    with torch.no_grad():
+        assert gap([ours(x)], [theirs(x)]) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("name", "parameters"),
+    {"densenet_bc100": 769_162, "resnet20": 269_722, "resnet56": 853_018, "resnet110": 1_727_962}.items(),
+)
+def test_published_parameter_counts(name, parameters):
+    assert archdsl.analyze(name).parameters == parameters
+
+
+@pytest.mark.parametrize("name", [name for name in bundled_specs() if name != "blocks"])
+def test_every_spec_draws_and_runs(cli, name):
+    cli("graph", name)
+    cli("graph", name, "-o", "page.html")
+    report = archdsl.analyze(name)
+    shapes = report.input.values() if isinstance(report.input, dict) else [report.input]
+    with torch.device("meta"):
+        assert archdsl.load(name).eval()(*(torch.empty(2, *shape) for shape in shapes)).shape == (2, *report.output)
+
+
+def test_side_outputs_appear_in_training_and_join_the_loss(spec, always_fast):
+    path = spec("""
+        network N(input = 3x8x8, classes = 2, when = 'train', weight = 0.5) {
+            conv(4, 3, padding = 1) -> relu
+            output(weight = weight, when = when) aux: { global_avgpool -> linear(classes) }
+            conv(4, 3, padding = 1) -> global_avgpool -> linear(classes)
+        }
+    """)
+    x = torch.randn(6, 3, 8, 8)
+    plain, fast = archdsl.load(path), archdsl.load(path, optimize=True)
+    fast.load_state_dict(plain.state_dict())
+    assert list(plain(x)) == ["output", "aux"]
+    torch.testing.assert_close(fast(x), plain(x))
+    torch.testing.assert_close(fast.eval()(x), plain(x)["output"])
+    assert list(archdsl.load(path, when="always").eval()(x)) == ["output", "aux"]
+    data = (torch.utils.data.TensorDataset(x, torch.arange(6) % 2),) * 2
+
+    def aux_after_one_step(weight):
+        recipe = {"weight": weight, "train.optimizer": "sgd(1.0)"}
+        return archdsl.train(path, data, epochs=1, set=recipe, quiet=True, device="cpu").weights()["aux.1.bias"]
+
+    start, half, whole = map(aux_after_one_step, (0, 0.5, 1))
+    assert gap([whole - start], [2 * (half - start)]) < 1e-3 < (half - start).norm()
+
+
+def test_a_siamese_network_shares_its_tower(always_fast):
+    sizes = {"left": (1, 65, 65), "right": (1, 65, 65)}
+    model, (a, b) = archdsl.load("siamese", input=sizes), torch.randn(2, 2, 1, 65, 65)
+    expected = model.get_submodule("2")((model.tower(a) - model.tower(b)).abs())
+    torch.testing.assert_close(model(left=a, right=b), expected)
+    fast = archdsl.load("siamese", input=sizes, optimize=True)
+    fast.load_state_dict(model.state_dict())
+    torch.testing.assert_close(fast(a, b), expected)
+
+
+def test_a_tcn_never_looks_ahead():
+    x = torch.randn(1, 1, 784, requires_grad=True)
+    archdsl.load("tcn").eval()(x)[..., 600].sum().backward()
+    assert x.grad[..., :601].any() and not x.grad[..., 601:].any()
+
+
+@pytest.mark.parametrize(
+    ("name", "parameters"),
+    [
+        ("unet", {"input": (3, 21, 18), "width": 4, "depth": 2}),
+        ("vit", {"input": (3, 8, 8), "patch": 4, "width": 8, "depth": 1, "heads": 2}),
+        ("convnext", {"input": (3, 16, 16), "depths": [1, 1], "width": 8, "drop": 0}),
+        ("highway", {"input": (3, 8, 8), "units": 1}),
+        ("resnet20", {"input": (3, 8, 8), "units": 1}),
+    ],
+)
+def test_the_fast_path_keeps_other_networks(always_fast, name, parameters):
+    plain, fast = shake(archdsl.load(name, **parameters)), archdsl.load(name, optimize=True, **parameters)
+    fast.load_state_dict(plain.state_dict())
+    assert_matches_plain(fast, plain, torch.randn(3, *parameters["input"]))
+
+
+@pytest.mark.parametrize("name", ["unet", "siamese", "tcn"])
+def test_train_says_that_it_does_classification(cli, name):
+    assert "train does image classification" in cli("train", name, "--data", "shapes", code=1).stderr

@@ -89,7 +89,8 @@ def train(
     `set` holds what `--set` would. The options are data_dir, out, seed, device, precision, optimize, pretrained,
     tensorboard and quiet.
     """
-    from .training.launch import Request, start
+    from .training.fitting import Request
+    from .training.launch import start
 
     if options.get("pretrained"):
         options["pretrained"] = fspath(options["pretrained"])

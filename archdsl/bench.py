@@ -46,7 +46,10 @@ def contenders(plain: nn.Module, ours: nn.Module, inputs: list[Tensor], compiles
 
     are_images = all(x.dim() == 4 for x in inputs) and all(p.dim() != 5 for p in plain.parameters())
     best = torch.channels_last if are_images else torch.preserve_format
-    found = {OURS: Contender(ours, ours, inputs), "eager": peer(torch.preserve_format)}
+    found = {
+        OURS: Contender(ours, ours, [x.clone(memory_format=best) for x in inputs]),
+        "eager": peer(torch.preserve_format),
+    }
     if are_images:
         found["channels-last"] = peer(best)
     modes = ("default", "reduce-overhead", "max-autotune") if inputs[0].is_cuda else ("default",)

@@ -1,6 +1,6 @@
 """archdsl beside hand-written PyTorch. docs/performance.md has the method and the results.
 
-python benchmarks/speed.py training inference latency untuned [--no-compile] [--device cuda]
+python benchmarks/speed.py training inference latency untuned zoo [--no-compile] [--device cuda]
 """
 
 from collections.abc import Callable, Iterator
@@ -49,6 +49,12 @@ UNTUNED = [
     (Case("DenseNet-BC-100, 32x32", "densenet_bc100", {}), 64),
     (Case("DenseNet, depths 4 to 8, 224x224", "densenet", {"depths": [4, 6, 8, 6]}), 16),
 ]
+ZOO = (
+    *("alexnet", "allcnn", "convnext", "densenet121", "densenet_bc100", "expnet", "googlenet", "highway", "lenet"),
+    *("mobilenet_v2", "mobilenet_v3", "mobilenet_v3_small", "resnet18", "resnet20", "resnet50", "se_resnet50"),
+    *("siamese", "speedrun", "tcn", "unet", "vgg11", "vgg_torchvision", "vit"),
+)
+ZOO_MACS = 10e9
 
 
 def cells(suite: str, precisions: list[str]) -> Iterator[tuple[Case, str, int, str, float]]:
@@ -77,17 +83,36 @@ def measure(case: Case, mode: str, batch: int, precision: str, device: torch.dev
     return bench.measure(bench.contenders(plain, ours, [x], compiles), mode, precision)
 
 
+def zoo(device: str | None, names: tuple[str, ...]) -> None:
+    """No network may be slower than the best eager peer, at batch 1 or at one that makes a fair step."""
+    bench.LEAST_SECONDS = 1.5
+    for name in names:
+        network = elaborate(name).network
+        fair = min(64, max(2, tuning.power_of_two(int(ZOO_MACS / archdsl.analyze(name).macs) + 1) // 2))
+        results = {batch: bench.benchmark(network, batch, "float32", device, False)["speedup"] for batch in (1, fair)}
+        ratios = [f"{mode} at {batch} {own[mode]:.2f}" for batch, own in results.items() for mode in own]
+        missed = any(ratio < 0.95 for own in results.values() for ratio in own.values())
+        print(f"{name} | {' | '.join(ratios)} | (target 0.95{', MISSED' * missed})", flush=True)
+
+
 @click.command()
-@click.argument("suites", nargs=-1, required=True, type=click.Choice(["training", "inference", "latency", "untuned"]))
+@click.argument(
+    "suites", nargs=-1, required=True, type=click.Choice(["training", "inference", "latency", "untuned", "zoo"])
+)
 @click.option("--compile/--no-compile", "compiles", default=True, help="Include torch.compile among the peers.")
+@click.option("--only", multiple=True, metavar="SPEC", help="Keep to the cases of this spec.")
 @click.option("--device")
-def main(suites: tuple[str, ...], compiles: bool, device: str | None) -> None:
+def main(suites: tuple[str, ...], compiles: bool, only: tuple[str, ...], device: str | None) -> None:
     tune_process()
     chosen = choose_device(device)
     has_bf16 = torch.cuda.is_bf16_supported(False) if chosen.type == "cuda" else torch.cpu._is_avx512_bf16_supported()
     print(f"{tuning.hardware(chosen)}, {torch.get_num_threads()} threads, torch {torch.__version__}; milliseconds")
-    for suite in suites:
+    if "zoo" in suites:
+        zoo(device, only or ZOO)
+    for suite in (suite for suite in suites if suite != "zoo"):
         for case, mode, batch, precision, target in cells(suite, ["float32", "bf16"][: 1 + has_bf16]):
+            if only and case.spec not in only:
+                continue
             figures = measure(case, mode, batch, precision, chosen, compiles)
             times = ", ".join(f"{name} {own['seconds'] * 1e3:.1f}" for name, own in figures.items())
             memory = "/".join(f"{figures[name]['peak_bytes'] / 1e6:.0f}" for name in (bench.OURS, "eager"))

@@ -94,7 +94,7 @@ FILES = {
     "python_class": "class Net(nn.Module):\n",
     "value_without_let": "width = 8\n",
     "no_input": "network Net { relu }\n",
-    "channels_last_input": "network Net(input = 32x32x3) { relu }\n",
+    "channels_last_input": "network Net(input = 32x32x3) { conv(8, 5) }\n",
     "spaced_size": "network Net(input = 3 x 32 x 32) { relu }\n",
     "unclosed_brace": "network Net(input = 3x8x8) {\n    repeat 2 {\n        relu\n}\n",
     "misspelt_file": "from 'resnt.arch' import ResNet\nnetwork Net = ResNet\n",

@@ -147,7 +147,14 @@ class _Elaboration:
             arguments.get("input") or definition.presets.get("input"),
             definition.parameters.get("input"),
         )
-        inputs = _inputs(inner.names["input"], given_at.span if given_at else definition.scope.span(default))
+        span = given_at.span if given_at else definition.scope.span(default)
+        inputs = _inputs(inner.names["input"], span)
+        for dims, _ in inputs.values():
+            if len(dims) == 3 and dims[0] == dims[1] > 4 and dims[2] in (1, 3):
+                message = f"channels come first, so this is {dims[0]} maps of {dims[1]}x{dims[2]}"
+                self.findings.add(
+                    Diagnostic("input", message, span, f"did you mean {dims[2]}x{dims[0]}x{dims[1]}?", "warning")
+                )
         self.input = inputs.get("x") if len(inputs) == 1 else None
         network = Builder(self.evaluator, self.findings, inputs).network(definition, inner)
         if recipe is None:
@@ -247,7 +254,4 @@ def _input_shape(value: Any, span: Span) -> Shape:
     if not (type(dims) is tuple and 1 <= len(dims) <= 4 and all(type(dim) is int and dim > 0 for dim in dims)):
         message = f"input must be channels and up to 3 spatial sizes, but got {show(value)}"
         raise error("input", message, span, "write it like 3x32x32, without the batch axis")
-    if len(dims) == 3 and dims[2] in (1, 3) and dims[0] == dims[1] > 4:
-        hint = f"write {dims[2]}x{dims[0]}x{dims[1]}"
-        raise error("input", f"channels come first, so this would be {dims[0]} maps of {dims[1]}x{dims[2]}", span, hint)
     return Shape.of_maps(*dims)

@@ -88,7 +88,9 @@ class _Diagram:
 
     def _panel(self, group: Group) -> tuple[str, str]:
         """Returns the first and the last node."""
-        title = f"<<b>{_html(str(group.block))}</b>>"
+        # A panel shows one call of its block, so it says which.
+        numbers = ", ".join(f"{name} = {value:g}" for name, value in group.arguments.items() if group.path)
+        title = f"<<b>{_html(str(group.block))}</b>" + f"<br/>{_html(numbers, point_size='9')}" * bool(numbers) + ">"
         names = {tensor: name for name, tensor in self.network.inputs.items() if len(group.inputs) > 1}
         with self.graph.subgraph(name=f"cluster_{next(self.ids)}") as panel:
             panel.attr(label=title, fontsize="13", color="#888888", style="rounded", labeljust="c")

@@ -23,5 +23,7 @@ def op_reference() -> str:
     load_plugins()
     families: dict[str, list[str]] = {family: [] for family in ("convolution", "linear", "pool", "norm", "activation")}
     for op in OPS.values():
-        families.setdefault(op.family, []).append(f"- `{usage(op)}`  \n  {description(op)}")
-    return "\n\n".join(f"## {family.title()}\n\n" + "\n".join(lines) for family, lines in families.items())
+        families.setdefault(op.family, []).append(f"- `{usage(op)}`:\n  {description(op)}")
+    sections = (f"## {family.title()}\n\n" + "\n".join(lines) for family, lines in families.items())
+    note = "Axes count from 0, without the batch axis. `[...]` marks an op that joins branches."
+    return "\n\n".join(["# Ops", note, *sections])

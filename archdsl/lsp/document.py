@@ -4,6 +4,7 @@ import re
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 from lark import Token
 

@@ -123,13 +123,17 @@ class FastPath:
         return self.flat(model, *inputs) if outputs is None else outputs
 
     def applies(self, model: nn.Module, *inputs: Any) -> bool:
-        if not (self.enabled and all(map(_takes, inputs, self.inputs)) and _is_eager() and self._is_as_built(model)):
+        if type(x := inputs[0]) is not Tensor or not (x.is_cpu or x.is_cuda):
             return False
-        device = inputs[0].device
-        mode = torch.is_grad_enabled(), model.training, tuning.precision(device), self.replayed
-        key = *(x.shape for x in inputs), device, mode, torch.get_num_threads()
+        mode = torch.is_grad_enabled(), model.training, tuning.precision(x.device), self.replayed
+        key = x.shape, x.device, mode, torch.get_num_threads(), *(getattr(other, "shape", None) for other in inputs[1:])
+        # Where the plain path has won, the checks below would only slow it down.
+        if not (self.enabled and self.verdicts.get(key, True)):
+            return False
+        if not (all(map(_takes, inputs, self.inputs)) and _is_eager() and self._is_as_built(model)):
+            return False
         if key not in self.verdicts:
-            if device.type == "cuda" and (torch.cuda.is_current_stream_capturing() or not _triton_works(device)):
+            if x.is_cuda and (torch.cuda.is_current_stream_capturing() or not _triton_works(x.device)):
                 return False
             self.verdicts[key] = self._is_faster(model, inputs, mode)
         return self.verdicts[key]
@@ -150,7 +154,15 @@ class FastPath:
         def trials() -> tuning.Trials:
             twin: Any = copy.deepcopy(model)  # so that the trials move no running statistics
             samples = [torch.randn(shape, device=x.device) for shape in shapes]
-            paths = {PLAIN: partial(twin.__class__.__base__.forward, twin), FAST: partial(twin._fast_path.flat, twin)}
+            samples = [channels_last(sample) if sample.dim() == 4 else sample for sample in samples]
+
+            def fast(*samples: Tensor) -> Any:
+                return twin._fast_path._is_as_built(twin) and twin._fast_path.run(twin, *samples)
+
+            paths = {PLAIN: partial(twin.__class__.__base__.forward, twin), FAST: fast}
+            if not torch.is_grad_enabled():
+                for path in paths.values():
+                    path(*samples)  # one more pass, as the second may be recorded
             weights = list(twin.parameters())
             steps = {name: tuning.with_backward(partial(path, *samples), weights) for name, path in paths.items()}
             return {name: warm_replay(step, samples[0]) for name, step in steps.items()} if self.replayed else steps
@@ -162,7 +174,7 @@ class FastPath:
 def _takes(x: Any, shape: Shape) -> bool:
     if type(x) is not Tensor or x.dtype is not torch.float32 or x.dim() != shape.rank + 1 or not x.numel():
         return False
-    return is_available() if x.is_cpu else x.is_cuda
+    return is_available() or not x.is_cpu
 
 
 def _is_eager() -> bool:

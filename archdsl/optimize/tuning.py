@@ -107,8 +107,8 @@ def power_of_two(count: int) -> int:
 
 
 def precision(device: torch.device) -> str:
-    autocast = torch.is_autocast_enabled(device.type)
-    return str(torch.get_autocast_dtype(device.type) if autocast else torch.float32).removeprefix("torch.")
+    kind = device.type
+    return str(torch.get_autocast_dtype(kind)).removeprefix("torch.") if torch.is_autocast_enabled(kind) else "float32"
 
 
 def joined(outputs: Any) -> torch.Tensor:

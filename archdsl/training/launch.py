@@ -2,9 +2,8 @@
 
 import hashlib
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
 from math import ceil
 from pathlib import Path
 from typing import Any
@@ -15,46 +14,27 @@ from torch import Tensor, nn
 
 from ..analysis.advice import unused_layers
 from ..data.augment import Pipeline
-from ..data.catalog import NAMES, name_of, open_data
-from ..data.images import Header, Preprocessing
+from ..data.catalog import NAMES, open_data
+from ..data.images import Preprocessing
 from ..data.samples import TRAIN, DataSet
-from ..data.splits import for_training, with_held_out
-from ..data.store import Store, survey
-from ..diagnostics import ArchError, error
-from ..elaborate import Program, Sources, elaborate
+from ..data.splits import with_held_out
+from ..data.store import Store
+from ..diagnostics import error
+from ..elaborate import Program
 from ..extras import require
 from ..ir import layers_of
-from ..ir.recipe import CenterCrop, RandomResizedCrop, Recipe, Statistics
+from ..ir.recipe import Recipe
 from ..optimize import disagreement, fast_path_of, optimized
 from ..runtime import build
 from . import pretrained
+from .fitting import Request, preprocess, settle, stores_of
 from .hardware import Team, advising_on_memory, best_precision, choose_device, precision_named
 from .loop import Trainer
 from .optimizer import enter_training, freeze, require_labels
 from .progress import Display
 from .run import Record, Run, require_free, stored_specs
 
-# Images of one size keep it, up to this side or the spec's own. Larger ones are photographs, to be scaled down.
-LARGEST_KEPT_SIDE = 128
 COPIES_TO_TRAIN = 4  # the weights, their gradients, the optimiser's state and a copy to check the fast path on
-
-
-@dataclass
-class Request:
-    spec: str | os.PathLike[str]
-    data: Any
-    overrides: Mapping[str, Any] = field(default_factory=dict)
-    network: str | None = None
-    data_dir: str | os.PathLike[str] | None = None
-    out: str | os.PathLike[str] | None = None
-    seed: int = 0
-    device: str | None = None
-    precision: str = "auto"
-    optimize: bool = True
-    pretrained: str | None = None
-    reset: Sequence[str] = ()
-    tensorboard: bool = False
-    quiet: bool = False
 
 
 def start(request: Request) -> Run:
@@ -69,7 +49,7 @@ def start(request: Request) -> Run:
         require_free(out)
     with Team(choose_device(request.device)) as team:
         display = Display(team.leads and not request.quiet)
-        program, data, start_from = _settle(request)
+        program, data, start_from = settle(request)
         recipe = program.recipe
         with advising_on_memory(recipe.batch), _seeded(request.seed, team.device):
             model = build(program.network, COPIES_TO_TRAIN if team.device.type == "cpu" else 1)
@@ -77,7 +57,7 @@ def start(request: Request) -> Run:
                 skipped = pretrained.load_into(model, start_from.weights, request.reset)
                 display.say(f"loaded {request.pretrained}" + f"; starting afresh: {', '.join(skipped)}" * bool(skipped))
             inherited = start_from.preprocessing if start_from else None
-            preprocessing, stores = _preprocess(program, data, inherited, team.device)
+            preprocessing, stores = preprocess(program, data, inherited, team.device)
             model = _prepare(model, program, request.optimize, team)
             sample = _sample(stores[TRAIN], preprocessing, recipe, team)
             _verify(model, sample, display)
@@ -85,14 +65,13 @@ def start(request: Request) -> Run:
                 identity = hashlib.sha256(f"{model} {request.optimize} {recipe.freeze}".encode()).hexdigest()[:12]
                 precision = team.from_leader(best_precision(model, sample, identity))
             specs, fields = stored_specs(program)
+            is_named = isinstance(request.data, str) and request.data in NAMES
             record = Record(
                 **fields,
                 recipe=recipe,
                 classes=tuple(data.classes),
                 preprocessing=preprocessing,
-                data=request.data
-                if isinstance(request.data, str) and request.data in NAMES
-                else (str(data.root) if data.root else None),
+                data=request.data if is_named else (str(data.root) if data.root else None),
                 data_dir=os.path.abspath(request.data_dir) if request.data_dir else None,
                 data_fingerprint=data.fingerprint(),
                 seed=request.seed,
@@ -125,7 +104,7 @@ def resume(
         _seeded(record.seed, team.device),
     ):
         model = build(program.network)
-        stores = _stores(found, record.preprocessing, record.recipe, team.device)
+        stores = stores_of(found, record.preprocessing, record.recipe, team.device)
         model = _prepare(model, program, record.optimize, team)
         return _train(run, program, model, found, stores, team, Display(team.leads and not quiet), is_resumed=True)
 
@@ -144,96 +123,6 @@ def _seeded(seed: int, device: torch.device) -> Iterator[None]:
     with torch.random.fork_rng([device] if device.type == "cuda" else []):
         torch.default_generator.manual_seed(seed)
         yield
-
-
-def _settle(request: Request) -> tuple[Program, DataSet, pretrained.Pretrained | None]:
-    """Fit the network to the data. A mistake in the spec is reported before any data is read."""
-    sources, name = Sources(request.spec), name_of(request.data)
-    alone = elaborate(
-        sources, request.overrides, request.network, data=name, assumed={"input": (3, 224, 224), "classes": 2}
-    )
-    ends = [
-        [alone.network.shapes[tensor] for tensor in end.values()]
-        for end in (alone.network.inputs, alone.network.outputs)
-    ]
-    if [shape.rank for shape in ends[0]] != [3] or alone.network.output_shape.rank != 1:
-        shapes = " to ".join(" and ".join(map(str, end)) for end in ends)
-        raise error("task", f"train does image classification, but {alone.network.name} maps {shapes}", hint=_OWN_LOOP)
-    start_from = pretrained.fetch(request.pretrained) if request.pretrained else None
-    recipe = alone.recipe
-    data = for_training(
-        open_data(request.data, request.data_dir, recipe.splits), recipe.splits, recipe.validation, request.seed
-    )
-    if len(data.classes) < 2:
-        raise error("data", f"{data.name} has only the class {data.classes[0]!r}, and training needs two or more")
-    shape = _implied_input(survey(data), alone.network.input_shape.dims)
-    shape = start_from.preprocessing.input if start_from and start_from.preprocessing else shape
-    try:
-        program = elaborate(
-            sources, request.overrides, request.network, {"input": shape, "classes": len(data.classes)}, name
-        )
-    except ArchError as problem:
-        note = f"{data.name} sets the input to {'x'.join(map(str, shape))}; with --input its images are resized"
-        raise ArchError(*(found._replace(notes=(*found.notes, note)) for found in problem.diagnostics)) from None
-    if program.network.output_shape.dims[0] < len(data.classes):
-        message = (
-            f"{data.name} has {len(data.classes)} classes, but the network has {program.network.output_shape} outputs"
-        )
-        raise error("task", message, hint="give the network a parameter `classes`, and end it with linear(classes)")
-    for side in program.network.side_outputs:
-        if side.weight and program.network.shapes[side.step.output] != program.network.output_shape:
-            message = f"the side output {side.key!r} has a weight in the loss, but it doesn't score the classes"
-            raise error("task", message, side.span, "give it weight = 0")
-    return program, data, start_from
-
-
-_OWN_LOOP = "end a classifier with linear(classes); for other tasks, use archdsl.load() in a loop of your own"
-
-
-def _implied_input(found: set[Header], own: tuple[int, ...]) -> tuple[int, ...]:
-    channels, sizes = max(header.channels for header in found), {header[1:] for header in found}
-    size = next(iter(sizes))
-    return (
-        (channels, *size) if len(sizes) == 1 and max(size) <= max(LARGEST_KEPT_SIDE, *own[1:]) else (channels, *own[1:])
-    )
-
-
-def _preprocess(
-    program: Program, data: DataSet, inherited: Preprocessing | None, device: torch.device
-) -> tuple[Preprocessing, dict[str, Store]]:
-    """Pretrained weights bring their own preprocessing, which only the user's own settings override."""
-    recipe, (channels, height, width) = program.recipe, program.network.input_shape.dims
-
-    def inherits(setting: str) -> bool:
-        return not any(name.split(".")[:2] == ["train", setting] for name in program.overrides)
-
-    fit = inherited.fit if inherited and inherits("preprocess") else recipe.preprocess
-    unscaled = Preprocessing(input=(channels, height, width), fit=fit)
-    stores = _stores(data, unscaled, recipe, device)
-    mean: Sequence[float]
-    std: Sequence[float]
-    if inherited and inherits("normalize"):
-        mean, std = inherited.mean, inherited.std
-    elif isinstance(recipe.normalize, Statistics):
-        mean, std = recipe.normalize.mean, recipe.normalize.std
-    elif recipe.normalize == "none":
-        return unscaled, stores
-    else:
-        mean, std = stores[TRAIN].statistics()
-        std = std if recipe.normalize == "standard" else (1.0,)
-    if not {len(mean), len(std)} <= {1, channels}:
-        raise error("recipe", f"normalize has {len(mean)} means and {len(std)} deviations for {channels} channels")
-    return unscaled.model_copy(update={"mean": tuple(mean), "std": tuple(std)}), stores
-
-
-def _stores(data: DataSet, preprocessing: Preprocessing, recipe: Recipe, device: torch.device) -> dict[str, Store]:
-    shape, fit = preprocessing.input, preprocessing.fit
-    stores = {name: Store(samples, shape, fit, device) for name, samples in data.splits.items() if name != TRAIN}
-    if isinstance(fit, CenterCrop) and any(isinstance(step, RandomResizedCrop) for step in recipe.augment):
-        # Keep the border that a test crop drops, for the random crops to choose from.
-        shape = shape[0], ceil(shape[1] / fit.fraction), ceil(shape[2] / fit.fraction)
-        fit = fit.model_copy(update={"fraction": 1.0})
-    return {TRAIN: Store(data.splits[TRAIN], shape, fit, device), **stores}
 
 
 def _prepare(model: nn.Module, program: Program, optimize: bool, team: Team) -> nn.Module:
@@ -258,9 +147,8 @@ def _sample(store: Store, preprocessing: Preprocessing, recipe: Recipe, team: Te
     """A batch of the size that the model will see."""
     count = min(len(store), ceil(recipe.batch / team.size / recipe.accumulate))
     images, labels = next(store.batches([torch.arange(count) * len(store) // count]))
-    return Pipeline(preprocessing, team.device)(images, labels).x[
-        ..., : preprocessing.input[1], : preprocessing.input[2]
-    ]
+    _, height, width = preprocessing.input
+    return Pipeline(preprocessing, team.device)(images, labels).x[..., :height, :width]
 
 
 def _verify(model: nn.Module, sample: Tensor, display: Display) -> None:

@@ -1,5 +1,6 @@
 """The commands that read a spec and need no torch."""
 
+import gc
 from pathlib import Path
 
 import click
@@ -203,6 +204,7 @@ def lsp(stdio: bool) -> None:
     require("pygls", "lsp", "the language server")
     from ..lsp.server import server
 
+    gc.freeze()  # or each collection would walk the protocol's thousands of classes again
     server.start_io()
 
 

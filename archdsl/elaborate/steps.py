@@ -360,7 +360,7 @@ class Builder:
         if LOST in inputs:
             raise AlreadyReportedError
         op = self._op(kind, inputs, arguments)
-        self.budget.admit((*op.shape.dims, op.shape.values, op.parameters))
+        self.budget.admit(max(op.shape.values, op.parameters))
         if op.warning:
             self.findings.add(Diagnostic(kind.name, op.warning, span, severity="warning"))
         self.shapes.append(op.shape)

@@ -122,6 +122,9 @@ class FastPath:
         outputs = recording.replay(inputs)
         return self.flat(model, *inputs) if outputs is None else outputs
 
+    def can_run(self, model: nn.Module, *inputs: Any) -> bool:
+        return all(map(_takes, inputs, self.inputs)) and _is_eager() and self._is_as_built(model)
+
     def applies(self, model: nn.Module, *inputs: Any) -> bool:
         if type(x := inputs[0]) is not Tensor or not (x.is_cpu or x.is_cuda):
             return False
@@ -130,10 +133,10 @@ class FastPath:
         # Where the plain path has won, the checks below would only slow it down.
         if not (self.enabled and self.verdicts.get(key, True)):
             return False
-        if not (all(map(_takes, inputs, self.inputs)) and _is_eager() and self._is_as_built(model)):
+        if not self.can_run(model, *inputs):
             return False
         if key not in self.verdicts:
-            if x.is_cuda and (torch.cuda.is_current_stream_capturing() or not _triton_works(x.device)):
+            if x.is_cuda and torch.cuda.is_current_stream_capturing():
                 return False
             self.verdicts[key] = self._is_faster(model, inputs, mode)
         return self.verdicts[key]
@@ -157,7 +160,7 @@ class FastPath:
             samples = [channels_last(sample) if sample.dim() == 4 else sample for sample in samples]
 
             def fast(*samples: Tensor) -> Any:
-                return twin._fast_path._is_as_built(twin) and twin._fast_path.run(twin, *samples)
+                return twin._fast_path.can_run(twin, *samples) and twin._fast_path.run(twin, *samples)
 
             paths = {PLAIN: partial(twin.__class__.__base__.forward, twin), FAST: fast}
             if not torch.is_grad_enabled():
@@ -174,7 +177,7 @@ class FastPath:
 def _takes(x: Any, shape: Shape) -> bool:
     if type(x) is not Tensor or x.dtype is not torch.float32 or x.dim() != shape.rank + 1 or not x.numel():
         return False
-    return is_available() or not x.is_cpu
+    return is_available() if x.is_cpu else x.is_cuda and _triton_works(x.device)
 
 
 def _is_eager() -> bool:

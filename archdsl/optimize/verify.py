@@ -16,12 +16,12 @@ def _results(model: nn.Module, inputs: tuple[Tensor, ...], fast: bool) -> dict[s
     twin = copy.deepcopy(model)
     path = fast_path_of(twin)
     assert path
-    path.enabled = fast
+    path.enabled = False
     for module in twin.modules():
         # Their masks follow the memory order, which the two paths needn't share.
         if "Drop" in type(module).__name__ and not list(module.children()):
             module.eval()
-    y = joined(twin(*inputs))
+    y = joined(path.flat(twin, *inputs) if fast else twin(*inputs))
     wanted = [parameter for parameter in twin.parameters() if parameter.requires_grad]
     gradients = []
     if y.requires_grad:
@@ -33,7 +33,8 @@ def _results(model: nn.Module, inputs: tuple[Tensor, ...], fast: bool) -> dict[s
 
 def disagreement(model: nn.Module, *inputs: Tensor) -> str | None:
     """What differs between the two paths on one batch by more than rounding, if anything. `model` is untouched."""
-    if not fast_path_of(model):
+    path = fast_path_of(model)
+    if not (path and path.can_run(model, *inputs)):
         return None
     plain, fast = _results(model, inputs, False), _results(model, inputs, True)
     for name, tolerance in TOLERANCES.items():

@@ -34,6 +34,7 @@ from .optimizer import enter_training, freeze, require_labels
 from .progress import Display
 from .run import Record, Run, require_free, stored_specs
 
+CHECKED_IMAGES = 16  # the plain path is slow, and may need far more memory than the fast one
 COPIES_TO_TRAIN = 4  # the weights, their gradients, the optimiser's state and a copy to check the fast path on
 
 
@@ -154,7 +155,7 @@ def _sample(store: Store, preprocessing: Preprocessing, recipe: Recipe, team: Te
 def _verify(model: nn.Module, sample: Tensor, display: Display) -> None:
     try:
         # Noise breaks the ties of flat regions, which rounding would let the two paths break differently.
-        problem = disagreement(model, sample + 0.1 * torch.randn_like(sample))
+        problem = disagreement(model, (sample + 0.1 * torch.randn_like(sample))[:CHECKED_IMAGES])
     except ValueError as failure:
         if "more than 1 value per channel" not in str(failure):
             raise

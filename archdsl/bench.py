@@ -123,6 +123,8 @@ def measure(found: Mapping[str, Contender], mode: str, precision: str) -> dict[s
     step, x = training_step if mode == "training" else inference_step, found[OURS].inputs[0]
     works = {name: step(contender, precision, name == OURS and x.is_cuda) for name, contender in found.items()}
     seconds = race(works, x.device)
+    if path := fast_path_of(found[OURS].module):  # a recording is made again, so that its buffers are counted
+        path.recordings = dict.fromkeys(path.recordings)
     if x.is_cuda:  # a replayed graph allocates nothing, so look at the step that it holds
         works[OURS] = step(found[OURS], precision)
         works[OURS]()

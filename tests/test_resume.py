@@ -81,7 +81,7 @@ def test_a_run_killed_at_ten_random_moments(job, tmp_path):
     def start(*arguments):
         command = [sys.executable, "-c", CHILD, "train", *map(str, arguments), "--device", "cpu"]
         process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
-        assert any("fast path" in line for line in process.stderr)
+        assert any("fast path" in line or "finished" in line for line in process.stderr)
         return process
 
     fresh = (

@@ -52,7 +52,8 @@ def _by_class(folder: Path) -> dict[str, list[Path]]:
     for entry in _visible(folder):
         if entry.is_dir() and (images := list(images_in(folder / entry.name))):
             # macOS stores accents decomposed, and other systems don't.
-            found.setdefault(unicodedata.normalize("NFC", entry.name), []).extend(images)
+            name = unicodedata.normalize("NFC", os.fsencode(entry.name).decode(errors="backslashreplace"))
+            found.setdefault(name, []).extend(images)
     return found
 
 

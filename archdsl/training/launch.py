@@ -191,8 +191,10 @@ def _train(
         trainer = Trainer(run, program.network, model, stores, team, display)
         if is_resumed:
             trainer.restore()
-            if trainer.step < trainer.steps:
-                _verify(model, _sample(stores[TRAIN], record.preprocessing, record.recipe, team), display)
+            if trainer.step == trainer.steps:
+                display.say(f"{run.folder} has already finished")
+                return run
+            _verify(model, _sample(stores[TRAIN], record.preprocessing, record.recipe, team), display)
         elif record.pretrained:
             trainer.save()  # so that resuming never needs the pretrained weights again
         counts = ", ".join(f"{len(store):,} {name}" for name, store in stores.items())

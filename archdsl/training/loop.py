@@ -113,9 +113,8 @@ class Trainer:
     def _seed_dropout(self) -> None:
         seed = int(np.random.SeedSequence([self.record.seed, self.step, self.team.rank, 1]).generate_state(1)[0])
         # torch.manual_seed would record a stack trace at each call for every kind of device that isn't in use.
-        (
-            torch.default_generator if self.team.device.type == "cpu" else torch.get_device_module(self.team.device)
-        ).manual_seed(seed)
+        device = self.team.device
+        (torch.default_generator if device.type == "cpu" else torch.get_device_module(device)).manual_seed(seed)
 
     def _totals(self, due: bool = False) -> list[float]:
         """The epoch's loss and right answers so far, whether a save is due, and any signal: over all processes."""
@@ -125,6 +124,10 @@ class Trainer:
             raise self._diverged()
         return totals
 
+    def _require_finite_weights(self) -> None:
+        if not torch.stack([tensor.float().sum() for tensor in self.model.state_dict().values()]).isfinite().all():
+            raise self._diverged()
+
     def _diverged(self) -> Exception:
         kept = "the last good checkpoint is kept" if (self.run.folder / CHECKPOINT).exists() else "nothing was saved"
         hint = f"start again with --lr {self.recipe.optimizer.lr / 10:g}, a warm-up, or --set train.clip=1"
@@ -132,14 +135,17 @@ class Trainer:
             "diverged", f"the loss or the weights are no longer finite at step {self.step:,}; {kept}", hint=hint
         )
 
-    def _finish_epoch(self, metrics: dict[str, float], title: str) -> None:
+    def _finish_epoch(self, metrics: dict[str, Any], title: str) -> None:
+        self._require_finite_weights()
         self.team.share_buffers(self.result)
         for split, store in self.stores.items():
             if split != TRAIN:
                 scores = self.scorer.score(store, self.team)
-                if not isfinite(scores.loss):
-                    raise self._diverged()
-                metrics |= {f"{split}_loss": scores.loss, f"{split}_accuracy": scores.accuracy}
+                # Young running statistics can overflow a network that trains well, and JSON has no infinity.
+                metrics |= {
+                    f"{split}_loss": scores.loss if isfinite(scores.loss) else None,
+                    f"{split}_accuracy": scores.accuracy,
+                }
         key = f"{VALIDATION}_accuracy"
         is_best = key in metrics and all(metrics[key] > earlier[key] for earlier in self.history)
         self.history.append(metrics)
@@ -162,7 +168,7 @@ class Trainer:
             # purge_step hides what a run that was killed had logged after its checkpoint.
             with board.SummaryWriter(self.run.folder / "tensorboard", purge_step=len(self.history)) as writer:
                 for name, value in self.history[-1].items():
-                    writer.add_scalar(name, value, len(self.history))
+                    writer.add_scalar(name, torch.nan if value is None else value, len(self.history))
 
     def _save_if(self, due: bool) -> None:
         loss, right, is_due, is_signalled = self._totals(due)
@@ -178,13 +184,12 @@ class Trainer:
     def save(self, totals: tuple[float, float] = (0.0, 0.0)) -> None:
         start = time.perf_counter()
         self.team.share_buffers(self.model)
-        if not torch.stack([tensor.float().sum() for tensor in self.model.state_dict().values()]).isfinite().all():
-            raise self._diverged()
+        self._require_finite_weights()
         if self.team.leads:
             state = {"step": self.step, "seconds": self.seconds, "totals": totals, "history": self.history}
             state |= {"scaler": self.eager.scaler.state_dict(), "plans": tuning.snapshot(self.team.device)}
             tensors = {f"{part}/{key}": value for part, own in self._parts().items() for key, value in own.items()}
-            # The checkpoint comes last: if it is newer than anything else, resuming won't repeat that.
+            # The checkpoint comes last, so that resuming writes again whatever a kill left out.
             save_tensors(self.run.folder / WEIGHTS, self.result.state_dict())
             save_tensors(self.run.folder / CHECKPOINT, tensors, {"state": json.dumps(state)})
         self.saved_at = time.perf_counter()

@@ -36,7 +36,8 @@ def draw_curves(history: list[dict[str, float]], path: Path) -> None:
 
 def draw_confusion(pairs: torch.Tensor, classes: Sequence[str], path: Path) -> None:
     count = min(len(classes), DRAWN_CLASSES)
-    true, predicted = pairs * count // len(classes)
+    # A network may have more outputs than there are classes.
+    true, predicted = pairs[:, pairs[1] < len(classes)] * count // len(classes)
     matrix = (true * count + predicted).bincount(minlength=count * count).view(count, count)
     shares = matrix / matrix.sum(1, keepdim=True).clamp(min=1)
     side = min(16, 4 + 0.2 * count)

@@ -181,12 +181,14 @@ def test_torchrun(cli, spec, tmp_path, processes):
         "--master-addr=127.0.0.1",
         f"--master-port={29600 + processes}",
     ]
-    subprocess.run(
+    result = subprocess.run(
         [*launcher, "worker.py", *arguments, "shared"],
-        check=True,
+        check=False,
         capture_output=True,
+        text=True,
         env=os.environ | {"GLOO_SOCKET_IFNAME": LOOPBACK},
     )
+    assert result.returncode == 0, result.stderr
     cli(*arguments, "alone")
     for rank in range(processes):
         torch.testing.assert_close(

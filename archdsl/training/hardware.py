@@ -2,6 +2,7 @@
 
 import copy
 import ctypes
+import importlib
 import os
 import platform
 from collections.abc import Iterator
@@ -106,6 +107,8 @@ class Team:
         self.device = device
         self._owns_group = int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized()
         if self._owns_group:
+            # Imported later, it would keep the group alive in its default arguments, and the group's threads with it.
+            importlib.import_module("torch.distributed.nn")
             dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
         is_joined = dist.is_available() and dist.is_initialized()
         self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if is_joined else (0, 1)
@@ -116,9 +119,16 @@ class Team:
     def __enter__(self) -> "Team":
         return self
 
-    def __exit__(self, *details: object) -> None:
+    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
+        if kind is None:
+            self.wait()
         if self._owns_group:
             dist.destroy_process_group()
+
+    def wait(self) -> None:
+        """torchrun kills all when one exits badly, as Gloo may if Python ends just after a collective on tensors."""
+        if self.size > 1:
+            dist.barrier()
 
     def total(self, tensor: Tensor) -> Tensor:
         if self.size > 1:

@@ -192,6 +192,7 @@ class Trainer:
             # The checkpoint comes last, so that resuming writes again whatever a kill left out.
             save_tensors(self.run.folder / WEIGHTS, self.result.state_dict())
             save_tensors(self.run.folder / CHECKPOINT, tensors, {"state": json.dumps(state)})
+        self.team.wait()
         self.saved_at = time.perf_counter()
         self.save_seconds = self.saved_at - start
 

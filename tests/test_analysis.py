@@ -1,3 +1,6 @@
+import random
+from contextlib import suppress
+
 import pytest
 import torch
 from random_specs import random_spec
@@ -124,3 +127,16 @@ def test_every_op_predicts_pytorch(net, name, input):
     for steps in USES.get(name, [name]):
         assert_equals_pytorch(net(steps, input))
         assert_equals_pytorch(net(f"{steps} -> last: identity", input))
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_random_chains_of_any_ops_predict_pytorch(net, seed):
+    """Each op that fits the tensor so far is kept."""
+    choose, steps = random.Random(seed), []
+    input = choose.choice(["4x12", "4x8x12", "8x6x6", "4x4x6x4"])
+    for number, name in enumerate(choose.sample(list(OPS), 12)):
+        step = f"s{number}: {{ {choose.choice(USES.get(name, [name]))} }}"
+        with suppress(archdsl.ArchError):
+            archdsl.analyze(net("\n".join([*steps, step]), input))
+            steps.append(step)
+    assert_equals_pytorch(net("\n".join(steps), input))

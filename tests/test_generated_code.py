@@ -69,7 +69,10 @@ def test_expnet_compiles_to_a_short_file_that_stands_alone(cli):
 
 
 def test_generated_code_passes_ruff(tmp_path, spec):
-    paths = [*(path for name, path in bundled_specs().items() if name != "blocks"), *(spec(random_spec(seed), f"random{seed}.arch") for seed in range(40))]
+    paths = [
+        *(path for name, path in bundled_specs().items() if name != "blocks"),
+        *(spec(random_spec(seed), f"random{seed}.arch") for seed in range(40)),
+    ]
     for path in paths:
         (tmp_path / f"{path.stem}.py").write_text(pytorch_source(elaborate(path).network))
     for command in (["check"], ["format", "--diff", "expnet.py", "vgg16.py"]):

@@ -127,6 +127,7 @@ def test_every_independent_error_is_reported_and_none_that_follows(net):
         ("let a = range(10 ** 15)", ""),
         ("{" * 5000 + "}" * 5000, ""),
         ("let a = " + "-" * 5000 + "1", ""),
+        ("conv(511999488, 1) -> conv(channels, 3)", ""),
         ("B", "block B { B }"),
         ("B(30)", "block B(n) { if n > 0 { B(n - 1) -> B(n - 1) } }"),
         ("let a = f(50, 0)", "let f(n, x) = f(n - 1, [x, x]) if n else x"),

@@ -2,6 +2,7 @@
 
 import os
 from contextlib import suppress
+from math import isfinite
 from pathlib import Path
 from typing import Any
 
@@ -55,6 +56,8 @@ def _leads() -> bool:
 def train(spec: str | None, data: str | None, resume: str | None, choices: Choices, **options: Any) -> None:
     """Train a classifier with the spec's recipe, and write a run folder."""
     context = click.get_current_context()
+    if not isfinite(options["lr"] or 0):
+        raise click.BadParameter("it must be a finite number", param_hint="--lr")
     if resume:
         for parameter in context.command.params:
             name = str(parameter.name)

@@ -10,6 +10,7 @@ from ..diagnostics import ArchError, Diagnostic
 MAX_WORK = 1_000_000
 MAX_DEPTH = 60
 MAX_INTEGER = 2**63
+MAX_VALUES = 10**15  # in one tensor. PyTorch counts a batch's bytes in 63 bits.
 STEP_COST = 8  # a step takes about as long as this many expression nodes
 
 

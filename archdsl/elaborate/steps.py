@@ -9,7 +9,7 @@ from ..ir import MAIN, Group, Layer, Merge, Network, Output, Path, Shape, Step, 
 from ..ops import OPS, MergeOp, Op
 from ..ops.arguments import SCHEMES, rule_of
 from ..syntax import Node
-from .budget import STEP_COST, LimitError
+from .budget import MAX_VALUES, STEP_COST, LimitError, over_limit
 from .expressions import Evaluator
 from .labels import LonePlace, Namespace, Place, check_label
 from .modules import Findings
@@ -360,7 +360,8 @@ class Builder:
         if LOST in inputs:
             raise AlreadyReportedError
         op = self._op(kind, inputs, arguments)
-        self.budget.admit(max(op.shape.values, op.parameters))
+        if max(op.shape.values, op.parameters, op.buffers) > MAX_VALUES:
+            raise over_limit(f"this {kind.name} would hold more than the limit of {MAX_VALUES:,} values")
         if op.warning:
             self.findings.add(Diagnostic(kind.name, op.warning, span, severity="warning"))
         self.shapes.append(op.shape)

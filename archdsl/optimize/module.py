@@ -162,7 +162,7 @@ class FastPath:
             def fast(*samples: Tensor) -> Any:
                 return twin._fast_path.can_run(twin, *samples) and twin._fast_path.run(twin, *samples)
 
-            paths = {PLAIN: partial(twin.__class__.__base__.forward, twin), FAST: fast}
+            paths: dict[str, Any] = {PLAIN: partial(twin.__class__.__base__.forward, twin), FAST: fast}
             if not torch.is_grad_enabled():
                 for path in paths.values():
                     path(*samples)  # one more pass, as the second may be recorded

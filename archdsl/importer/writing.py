@@ -3,12 +3,12 @@
 import re
 from collections.abc import Iterator
 from inspect import Parameter
-from itertools import chain, count, groupby
+from itertools import chain, groupby
 from typing import Any
 
 from ..elaborate.operators import BUILTINS
 from ..ops import OPS
-from ..ops.code import HELPERS, RESERVED, is_plain_name
+from ..ops.code import HELPERS, RESERVED, float_text, fresh_name, is_plain_name
 from .flow import Flow
 from .lines import Argument, Line, Lines, Name, quoted
 from .nesting import Scope
@@ -46,19 +46,8 @@ def _value(value: Any) -> str:
     if isinstance(value, tuple):
         return f"[{', '.join(map(_value, value))}]"
     if isinstance(value, float):
-        return (
-            str(int(value))
-            if value.is_integer() and abs(value) < 1e9
-            else repr(value).replace("e-0", "e-").replace("e+", "e")
-        )
+        return str(int(value)) if value.is_integer() and abs(value) < 1e9 else float_text(value)
     return str(value).lower() if value is None or isinstance(value, bool) else repr(value)
-
-
-def _fresh(name: str, taken: set[str]) -> str:
-    separator = "_" * name[-1].isdigit()
-    fresh = next(each for each in chain([name], (f"{name}{separator}{n}" for n in count(2))) if each not in taken)
-    taken.add(fresh)
-    return fresh
 
 
 def _class_name(name: str) -> str:
@@ -112,7 +101,7 @@ def _block(name: str, calls: list[Line]) -> str:
         if len(set(texts)) == 1 and texts[0] != "classes":
             continue
         if texts not in parameters:
-            parameters[texts] = _fresh(SHORT_NAMES.get(column[0].name, column[0].name), taken)
+            parameters[texts] = fresh_name(SHORT_NAMES.get(column[0].name, column[0].name), taken)
             for call, argument in zip(calls, column, strict=True):
                 call.arguments.append(Argument(parameters[texts], argument.value))
         column[0].value = Name(parameters[texts])
@@ -186,8 +175,8 @@ def write(root: Scope, flow: Flow, name: str) -> str:
     for line in lines:
         blocks.form(line)
     taken = {*RESERVED, *HELPERS}
-    name = _fresh(_class_name(name), taken)
-    texts = [_block(_fresh(_class_name(calls[0].head), taken), calls) for calls in blocks.calls]
+    name = fresh_name(_class_name(name), taken)
+    texts = [_block(fresh_name(_class_name(calls[0].head), taken), calls) for calls in blocks.calls]
     sizes = {key: str(flow.shapes[tensor]) for key, tensor in flow.inputs.items()}
     inputs = (
         "{" + ", ".join(f"{key!r}: {size}" for key, size in sizes.items()) + "}" if len(sizes) > 1 else flow.shapes[0]

@@ -2,6 +2,7 @@
 
 import keyword
 from dataclasses import dataclass
+from itertools import chain, count
 from typing import Any
 
 REQUIRED: Any = object()
@@ -13,6 +14,19 @@ RESERVED = frozenset(
     {"self", "torch", "nn", "F", "Tensor", "x", "outputs", "super", "getattr", "setattr", "range", "reversed", "zip"}
     | {"int", "float", "tuple", "bool", "dict", "str", "slice"}
 )
+
+
+def fresh_name(name: str, taken: set[str]) -> str:
+    """`name`, numbered if it is taken. The result joins `taken`."""
+    separator = "_" * name[-1].isdigit()
+    fresh = next(each for each in chain([name], (f"{name}{separator}{n}" for n in count(2))) if each not in taken)
+    taken.add(fresh)
+    return fresh
+
+
+def float_text(value: float) -> str:
+    """1e-6, where Python writes 1e-06."""
+    return repr(value).replace("e-0", "e-").replace("e+", "e")
 
 
 def is_plain_name(name: str) -> bool:

@@ -1,11 +1,10 @@
 """Groups instances that differ only in numbers, and writes one class for each group."""
 
 from collections.abc import Iterable, Iterator
-from itertools import chain, count
 from typing import Any
 
 from ...ir import Group, Network
-from ...ops.code import HELPERS, REQUIRED, RESERVED, Call, Setting, is_plain_name
+from ...ops.code import HELPERS, REQUIRED, RESERVED, Call, Setting, fresh_name, is_plain_name
 from .printing import INDENT, Text, literal, submodule, text_of
 from .structure import Instance, Member, Structure
 
@@ -78,11 +77,7 @@ def _parts(instance: Instance, kind: type) -> Iterator[Any]:
 
 
 def _fresh(name: str, fallback: str, taken: set[str]) -> str:
-    name = name if is_plain_name(name) and not name.startswith("_") else fallback
-    separator = "_" * name[-1].isdigit()
-    fresh = next(each for each in chain([name], (f"{name}{separator}{n}" for n in count(2))) if each not in taken)
-    taken.add(fresh)
-    return fresh
+    return fresh_name(name if is_plain_name(name) and not name.startswith("_") else fallback, taken)
 
 
 def _parameters(

@@ -6,7 +6,7 @@ from math import inf
 from typing import Any, NamedTuple
 
 from ...ir import Path
-from ...ops.code import REQUIRED, Call, Setting, is_plain_name
+from ...ops.code import REQUIRED, Call, Setting, float_text, is_plain_name
 
 LINE = 88
 INDENT = "    "
@@ -17,7 +17,7 @@ def literal(value: Any) -> str:
         text = ascii(value) if not value.isprintable() else repr(value)
         return f'"{text[1:-1]}"' if text[0] == "'" and '"' not in value else text
     if isinstance(value, float):
-        return "-torch.inf" if value == -inf else repr(value).replace("e-0", "e-").replace("e+", "e")
+        return "-torch.inf" if value == -inf else float_text(value)
     return repr(value)
 
 

@@ -5,9 +5,22 @@ from typing import TYPE_CHECKING, Any
 from .diagnostics import ArchError
 
 if TYPE_CHECKING:
-    from .api import analyze, from_module, load, resume, train
+    from .api import analyze, batches, compare, features, from_module, load, plot, rank, resume, sweep, train
 
-__all__ = ["ArchError", "analyze", "from_module", "load", "resume", "train"]
+__all__ = [
+    "ArchError",
+    "analyze",
+    "batches",
+    "compare",
+    "features",
+    "from_module",
+    "load",
+    "plot",
+    "rank",
+    "resume",
+    "sweep",
+    "train",
+]
 
 
 def __getattr__(name: str) -> Any:

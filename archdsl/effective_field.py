@@ -9,9 +9,10 @@ from matplotlib.patches import Rectangle
 from torch import Tensor, nn
 
 from .analysis import ReceptiveField, Report
-from .diagnostics import error, suggest
-from .ir import walk
-from .training.plots import save_figure
+from .diagnostics import error
+from .ir import dims_text, layers_of
+from .plots.figures import drawing
+from .taps import find_steps, tapped
 
 SAMPLES, BATCH = 16, 4
 SHARE = 0.95
@@ -27,36 +28,23 @@ class EffectiveField(NamedTuple):
 
 def measure(model: nn.Module, report: Report, path: str | None) -> EffectiveField:
     """By gradients on noise, at the middle of the layer at `path`, or of the last that has a local field."""
-    network, modules = report.network, dict(model.named_modules())
-    steps = {
-        s.name: s
-        for s in walk(network.body)
-        if s.path and s.name in modules and not s.reused and report.reaches[s.output].local
-    }
-    if not steps or len(network.inputs) > 1 or network.input_shape.rank > 3:
-        raise error(
-            "effective", "this needs a network with one input of 1 or 2 spatial axes, and a layer that keeps them"
-        )
-    # Of a block and the layers in it, the innermost: a holder of names is never called.
-    path = path or max(reversed(steps), key=lambda name: steps[name].output)
-    if path not in steps:
-        raise error(
-            "unknown-label", f"{path!r} is not a module with a local receptive field", hint=suggest(path, steps)
-        )
-    tensor, seen = steps[path].output, []
+    network = report.network
+    if len(network.inputs) > 1 or network.input_shape.rank > 3:
+        raise error("effective", "this needs a network with one input, of 1 or 2 spatial axes")
+    steps = find_steps(network, [path]).values() if path else layers_of(network.body)
+    local = [step for step in steps if report.reaches[step.output].local]
+    if not local:
+        raise error("effective", f"{repr(path) if path else network.name} has no local receptive field")
+    path, tensor = local[-1].name, local[-1].output
     shape, theory = network.shapes[tensor], report.field(tensor)
     assert theory
     middle: list[Any] = [dim // 2 if role == "s" else slice(None) for dim, role in zip(*shape, strict=True)]
-    hook = modules[path].register_forward_hook(lambda module, inputs, y: seen.append(y[:, *middle].clone()))
+    model = tapped(model, network, {path: local[-1]}).eval()
     influence, random = torch.zeros(network.input_shape.size), torch.Generator().manual_seed(0)
     for _ in range(SAMPLES // BATCH):
         x = torch.randn(BATCH, *network.input_shape.dims, generator=random, requires_grad=True)
-        seen.clear()
-        model.eval()(x)
-        if not seen:
-            raise error("effective", f"{path!r} doesn't run as a module in eval mode", hint="name a layer inside it")
-        influence += torch.autograd.grad(seen[0], x, torch.randn(seen[0].shape, generator=random))[0].abs().sum((0, 1))
-    hook.remove()
+        y = model(x)[path][:, *middle]
+        influence += torch.autograd.grad(y, x, torch.randn(y.shape, generator=random))[0].abs().sum((0, 1))
     if not 0 < influence.max() < torch.inf:
         raise error("effective", f"the gradient from {path!r} to the input vanishes or overflows")
 
@@ -70,7 +58,11 @@ def measure(model: nn.Module, report: Report, path: str | None) -> EffectiveFiel
 
 
 def draw(field: EffectiveField, path: Path) -> None:
-    figure = Figure((5.6, 5), layout="constrained")
+    with drawing(path, 5.6, 5) as figure:
+        _draw(field, figure)
+
+
+def _draw(field: EffectiveField, figure: Figure) -> None:
     axes = figure.subplots()
     outline: dict[str, Any] = {
         "fill": False,
@@ -91,6 +83,5 @@ def draw(field: EffectiveField, path: Path) -> None:
         )
     axes.use_sticky_edges = False
     axes.autoscale()
-    figure.legend(loc="outside lower center", frameon=False)
-    axes.set_title(f"{field.path}: {SHARE:.0%} of the gradient in {'x'.join(map(str, field.size))}", parse_math=False)
-    save_figure(figure, path)
+    figure.legend(loc="outside lower center")
+    axes.set_title(f"{field.path}: {SHARE:.0%} of the gradient in {dims_text(field.size)}")

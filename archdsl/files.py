@@ -8,6 +8,8 @@ from pathlib import Path
 
 from platformdirs import user_cache_path
 
+PLOT_FORMATS = ("png", "svg", "pdf")
+
 
 def cache_folder(name: str) -> Path:
     """A folder for things that can be made again. It is not there if the cache is read-only."""

@@ -14,10 +14,20 @@ from archdsl import ArchError
 from archdsl.data import store
 from archdsl.data.augment import Pipeline
 from archdsl.data.catalog import open_data
-from archdsl.data.images import Preprocessing, decode
+from archdsl.data.images import decode
 from archdsl.data.splits import for_training
 from archdsl.data.store import Store, survey
-from archdsl.ir.recipe import CenterCrop, Cutout, Flip, Mixup, RandomResizedCrop, Stretch, Translate
+from archdsl.ir.recipe import (
+    CenterCrop,
+    Cutout,
+    Flip,
+    Mixup,
+    Preprocessing,
+    RandomResizedCrop,
+    Recipe,
+    Stretch,
+    Translate,
+)
 
 CPU = torch.device("cpu")
 PIXELS = np.random.default_rng(0).integers(0, 256, (4, 32, 32, 3), dtype=np.uint8)
@@ -69,7 +79,7 @@ def test_svhn(official):
         savemat(
             official / f"{split}_32x32.mat", {"X": PIXELS.transpose(1, 2, 3, 0), "y": np.array([[10], [1], [9], [10]])}
         )
-    data = for_training(open_data("svhn", splits=("train", "extra")), ("train", "extra"), 0, 0)
+    data = for_training(open_data("svhn", splits=("train", "extra")), Recipe(splits=("train", "extra")), 0)
     assert (data.splits["test"].items == PIXELS).all()
     assert [data.classes[label] for label in data.splits["train"].labels] == list("01900190")
 
@@ -183,7 +193,7 @@ def test_a_corrupt_image_is_named_without_decoding_the_rest(tmp_path, suffix, ke
 
 def test_splits_are_stratified_seeded_and_apart(tmp_path):
     data = open_data(make_folder(tmp_path / "set", 20))
-    one, again, other = (for_training(data, ("train",), 0.1, seed) for seed in (0, 0, 1))
+    one, again, other = (for_training(data, Recipe(validation=0.1), seed) for seed in (0, 0, 1))
     assert {name: np.bincount(s.labels).tolist() for name, s in one.splits.items()} == {
         "train": [14] * 3,
         "val": [2] * 3,

@@ -1,10 +1,12 @@
 import os
+import runpy
 import shutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+from photos import make_folder
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 PRINTS = {
@@ -20,6 +22,39 @@ PRINTS = {
 def test_an_example_runs(name):
     result = subprocess.run([sys.executable, EXAMPLES / f"{name}.py"], capture_output=True, text=True, check=False)
     assert PRINTS[name] in result.stdout, result.stderr
+
+
+def paper_script(name, *arguments):
+    command = [sys.executable, EXAMPLES / "expnet_paper" / f"{name}.py", *map(str, arguments)]
+    result = subprocess.run(command, capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stderr
+    return result.stdout
+
+
+@pytest.mark.parametrize(
+    ("name", "at_paper_scale", "small"),
+    [("table3", 12, 12), ("table4", 5, 3), ("figure6", 1, 1), ("figure7", 6, 3), ("ablations", 3, 3)],
+)
+def test_every_variant_of_the_paper_is_valid(name, at_paper_scale, small, tmp_path, monkeypatch, capsys):
+    make_folder(tmp_path / "data/cifar10/train", sizes=((32, 32),))
+    monkeypatch.syspath_prepend(EXAMPLES / "expnet_paper")
+    for scale, variants in (("paper", at_paper_scale), ("small", small)):
+        monkeypatch.setattr(sys, "argv", [name, "--scale", scale, "--data", "cifar10", "--seeds", "1", "--dry-run"])
+        runpy.run_module(name)
+        rows = [line for line in capsys.readouterr().out.splitlines() if line.endswith("0/1")]
+        assert len(rows) == variants
+        assert all((" 300 " in row) == (scale == "paper") for row in rows)
+
+
+def test_an_experiment_of_the_paper_runs_to_its_figures(tmp_path):
+    make_folder(tmp_path / "photos", count=30, sizes=((8, 8),))
+    table = paper_script(
+        "ablations", "--scale", "small", "--data", "photos", "--seeds", 1, "--epochs", 1, "--out", "out"
+    )
+    assert "FeaPro2(learned = false)" in table
+    assert {"ablations-small.md", "ablations-small.png"} < {path.name for path in Path("out").iterdir()}
+    assert "Mean weights" in paper_script("nt_weights", "out/expnet_unit=FeaPro2_seed=0")
+    assert Path("nt-weights.png").exists()
 
 
 def test_an_entry_point_makes_an_op_known_to_the_commands(tmp_path, net):

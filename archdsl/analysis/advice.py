@@ -8,7 +8,7 @@ from math import prod
 from typing import Any
 
 from ..diagnostics import Diagnostic, Source, Span
-from ..ir import Layer, Network, layers_of
+from ..ir import Layer, Network, dims_text, layers_of
 from .report import Report
 
 Finding = tuple[Layer, str, str]  # with the message and the hint
@@ -67,7 +67,7 @@ def whole_image(report: Report) -> Iterator[Finding]:
     ]
     if late:
         others = f", as do those of {len(late) - 1} later convolutions" * (len(late) > 1)
-        message = f"the input of {late[0].name} already sees the whole {'x'.join(map(str, image))} image{others}"
+        message = f"the input of {late[0].name} already sees the whole {dims_text(image)} image{others}"
         yield late[0], message, "they add no reach: fewer strides, fewer layers or a larger input may serve as well"
 
 

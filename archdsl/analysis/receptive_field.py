@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from math import gcd, lcm
 from typing import NamedTuple
 
-from ..ir import Shape
+from ..ir import Shape, dims_text
 from ..ops import AxisMap, Op
 
 # Resizing by odd ratios, again and again, makes patterns longer than any map. Such a path counts as global.
@@ -23,7 +23,7 @@ class ReceptiveField(NamedTuple):
         return {"size": [*self.size], "stride": [*self.stride], "center": [*self.center], "global": self.is_global}
 
     def __str__(self) -> str:
-        return "x".join(map(str, self.size)) + " global" * self.is_global
+        return dims_text(self.size) + " global" * self.is_global
 
 
 class Pattern(NamedTuple):

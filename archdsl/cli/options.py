@@ -5,6 +5,7 @@ import glob
 import json
 import os
 from collections.abc import Callable
+from math import isfinite
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -32,8 +33,9 @@ class Choices(NamedTuple):
 
     def quiet_program(self, spec: "str | Sources") -> "Program":
         from ..elaborate import elaborate
+        from ..runs import program_of
 
-        return elaborate(spec, self.expressions(), self.network)
+        return (program_of if isinstance(spec, str) else elaborate)(spec, self.expressions(), self.network)  # type: ignore[arg-type]
 
     def expressions(self) -> dict[str, str]:
         from ..elaborate import Expression
@@ -82,14 +84,54 @@ def spec_options(command: Callable[..., None]) -> Callable[..., None]:
 
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+data_dir_option = click.option(
+    "--data-dir", metavar="DIR", help="Where named data sets lie. [default: $ARCHDSL_DATA, then the user's cache]"
+)
+split_option = click.option("--split", metavar="NAME", help="train, val or test. [default: test, if there is one]")
 file_type = click.Path(dir_okay=False, path_type=Path)
+
+
+def format_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Adds --format and --json, and passes them on as `form`."""
+
+    @click.option("--format", "form", type=click.Choice(["table", "json", "csv", "markdown", "latex"]), default="table")
+    @json_option
+    @functools.wraps(command)
+    def wrapper(form: str, as_json: bool, **others: Any) -> None:
+        command(form="json" if as_json else form, **others)
+
+    return wrapper
+
+
+def _finite(context: click.Context, option: click.Parameter, value: float | None) -> float | None:
+    if not isfinite(value or 0):
+        raise click.BadParameter("it must be a finite number")
+    return value
+
+
+def training_options(command: Callable[..., None]) -> Callable[..., None]:
+    """What `train` and `sweep` share. They reach the command under the names that `archdsl.train` takes."""
+    option, count = click.option, click.IntRange(1)
+    shared = [
+        option(
+            "--data", metavar="NAME_OR_PATH", help="shapes, cifar10, cifar100, svhn, mnist, fashion-mnist or a folder."
+        ),
+        data_dir_option,
+        option("--epochs", type=count, help="Replaces the recipe's, and rescales its schedule."),
+        option("--batch", type=count, help="Replaces the recipe's. It is shared among all processes."),
+        option("--lr", type=click.FloatRange(0, min_open=True), callback=_finite, help="Replaces the recipe's rate."),
+        option("--seed", type=click.IntRange(0), default=0, show_default=True, metavar="N"),
+        option("--precision", default="auto", show_default=True, metavar="P", help="auto, float32, bf16 or fp16."),
+        option("--optimize/--no-optimize", default=True, help="Train on the fast path, or the plain module."),
+        option("--pretrained", metavar="SOURCE", help="Start from a file, a run, torchvision:NAME or timm:NAME."),
+        option("--reset", multiple=True, metavar="NAME", help="A layer to leave out of --pretrained. Repeatable."),
+        option("--tensorboard", is_flag=True, help="Also log to RUN/tensorboard."),
+    ]
+    return functools.reduce(lambda inner, add: add(inner), reversed(shared), command)
 
 
 def echo_json(value: object) -> None:
     click.echo(json.dumps(value))
-
-
-PLOT_FORMATS = ("png", "svg", "pdf")
 
 
 def require_suffix(path: Path | None, formats: tuple[str, ...], option: str) -> str:

@@ -6,13 +6,14 @@ from pathlib import Path
 import click
 
 from ..diagnostics import ArchError, Diagnostic
+from ..files import PLOT_FORMATS
 from .options import (
-    PLOT_FORMATS,
     Choices,
     assignments,
     complete_spec,
     echo_json,
     file_type,
+    format_options,
     json_option,
     require_suffix,
     save,
@@ -54,9 +55,8 @@ def check(specs: tuple[str, ...], as_json: bool, choices: Choices) -> None:
 @click.argument("spec", shell_complete=complete_spec)
 @click.option("--depth", type=click.IntRange(1), help="Add up whatever lies more than this many levels down.")
 @click.option("--batch", type=click.IntRange(1), default=1, show_default=True, help="The batch size for memory.")
-@click.option("--format", "form", type=click.Choice(["table", "json", "csv", "markdown", "latex"]), default="table")
-@json_option
-@click.option("--effective", is_flag=True, help="Measure and plot the effective receptive field. SPEC may be a run.")
+@format_options
+@click.option("--effective", is_flag=True, help="Measure and plot the effective receptive field.")
 @click.option("--layer", metavar="PATH", help="The layer for --effective. [default: the last with a local field]")
 @click.option("-o", "--output", type=file_type, help="Write to this file. [for --effective: NAME-field.png]")
 @spec_options
@@ -65,7 +65,6 @@ def analyze(
     depth: int | None,
     batch: int,
     form: str,
-    as_json: bool,
     effective: bool,
     layer: str | None,
     output: Path | None,
@@ -73,19 +72,20 @@ def analyze(
 ) -> None:
     """Show shapes, parameters, MACs, memory and receptive fields."""
     from ..analysis import Report
-    from ..emit.table import FORMATS
+    from ..emit.report import FORMATS
 
     if effective or layer:
-        _effective_field(spec, layer, output, as_json or form == "json", choices)
+        _effective_field(spec, layer, output, form == "json", choices)
         return
-    show(FORMATS["json" if as_json else form](Report(choices.program(spec).network), depth, batch) + "\n", output)
+    show(FORMATS[form](Report(choices.program(spec).network), depth, batch) + "\n", output)
 
 
 def _effective_field(spec: str, layer: str | None, output: Path | None, as_json: bool, choices: Choices) -> None:
     require_suffix(output, PLOT_FORMATS, "-o")
     from .. import effective_field
     from ..analysis import Report
-    from ..api import program_and_model
+    from ..api.networks import program_and_model
+    from ..ir import dims_text
 
     program, model = program_and_model(spec, choices.expressions(), choices.network)
     field = effective_field.measure(model, Report(program.network), layer)
@@ -93,7 +93,7 @@ def _effective_field(spec: str, layer: str | None, output: Path | None, as_json:
     if as_json:
         echo_json({"path": field.path, "effective_size": field.size, "receptive_field": field.theory.to_json()})
     else:
-        click.echo(f"{field.path}: effective field {'x'.join(map(str, field.size))}, theoretical {field.theory}")
+        click.echo(f"{field.path}: effective field {dims_text(field.size)}, theoretical {field.theory}")
     click.echo(f"wrote {output}", err=True)
 
 
@@ -107,7 +107,7 @@ def diff(first: str, second: str, set_b: dict[str, str], as_json: bool, choices:
     """Show what changed from A to B, and which of A's weights would load into B."""
     from ..analysis import Report
     from ..analysis.difference import difference, widest_field
-    from ..emit.table import difference_text
+    from ..emit.report import difference_text
 
     second_choices = choices._replace(overrides=choices.overrides | set_b)
     reports = Report(choices.program(first).network), Report(second_choices.program(second).network)
@@ -153,7 +153,7 @@ def graph(
     from ..emit.dot import dot_source, render, root_of
     from ..emit.page import page_source
 
-    def draw(sources: Sources) -> None:
+    def draw(sources: str | Sources) -> None:
         network = choices.program(sources).network
         if kind == "html":
             content = page_source(Report(network), root_of(network, block), depth).encode()
@@ -165,7 +165,7 @@ def graph(
     if watch:
         keep_watching(spec, draw)
     else:
-        draw(Sources(spec))
+        draw(spec)
 
 
 @click.command(epilog="Example: archdsl fmt specs/")

@@ -11,8 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..ir.recipe import Augmentation, Cutout, Flip, Mixup, RandomResizedCrop, Translate
-from .images import Preprocessing
+from ..ir.recipe import Augmentation, Cutout, Flip, Mixup, Preprocessing, RandomResizedCrop, Translate
 
 DRAWS = 4  # random numbers for each sample and augmentation
 

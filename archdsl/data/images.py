@@ -11,22 +11,12 @@ import torch
 from PIL import Image, ImageOps
 
 from ..diagnostics import error
-from ..ir.frozen import Frozen
 from ..ir.recipe import CenterCrop, Fit
 from .samples import Entry
 
 GREY_MODES = ("1", "L", "LA", "I", "I;16", "I;16B", "I;16L", "F")
 ORIENTATION = 0x0112
 ENDINGS = {"JPEG": b"\xff\xd9", "PNG": b"IEND\xaeB`\x82"}
-
-
-class Preprocessing(Frozen):
-    """All that stands between an image file and the network's input."""
-
-    input: tuple[int, int, int]
-    fit: Fit
-    mean: tuple[float, ...] = (0.0,)  # of values from 0 to 1
-    std: tuple[float, ...] = (1.0,)
 
 
 class Header(NamedTuple):

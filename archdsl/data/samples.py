@@ -1,6 +1,7 @@
 """Labelled images that have been found but not yet decoded."""
 
 import hashlib
+import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -32,10 +33,20 @@ class Samples:
         is_array = isinstance(self.items, np.ndarray)
         return Samples(self.items[indices] if is_array else [self.items[i] for i in indices], self.labels[indices])
 
+    def some(self, count: int | None) -> "Samples":
+        """The same `count` samples every time, or all, with the classes in their proportions."""
+        if count is not None and not (isinstance(count, int) and count > 0):
+            raise error("argument", f"the number of images must be a whole number above 0, but is {count!r}")
+        if count is None or count >= len(self):
+            return self
+        by_class = np.argsort(self.labels, kind="stable")
+        return self.take(np.sort(by_class[np.arange(count) * len(self) // count]))
+
     def names(self, root: Path | None) -> list[str]:
         """What identifies each sample, wherever the data set lies."""
         if root and isinstance(self.items[0], Path):
-            return [path.relative_to(root).as_posix() for path in self.items]
+            start = len(os.path.join(root, ""))  # Path.relative_to would take ten times as long
+            return [str(path)[start:].replace(os.sep, "/") for path in self.items]
         return list(map(str, range(len(self))))
 
     @staticmethod
@@ -60,6 +71,9 @@ class DataSet:
         if name not in self.splits:
             raise error("data", f"{self.name} has no split {name!r}", hint=suggest(name, self.splits))
         return self.splits[name]
+
+    def split_to_score(self) -> str:
+        return next(name for name in (TEST, VALIDATION, TRAIN, *self.splits) if name in self.splits)
 
     def fingerprint(self) -> str:
         """Changes when training images are added, removed or relabelled."""

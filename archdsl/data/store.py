@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ..ir.recipe import Fit
 from .images import Header, decode, header_of
-from .samples import DataSet, Entry, Samples
+from .samples import Entry, Samples
 
 T = TypeVar("T")
 
@@ -37,10 +37,10 @@ def in_order(work: Callable[[Any], T], tasks: Iterable[Any]) -> Iterator[T]:
             yield pending.popleft().result()
 
 
-def survey(data: DataSet) -> set[Header]:
+def survey(splits: Iterable[Samples]) -> set[Header]:
     """The shapes of the images. It reads every file's header, and raises on a broken one."""
     found: set[Header] = set()
-    for samples in data.splits.values():
+    for samples in splits:
         items = samples.items if isinstance(samples.items[0], Path) else samples.items[:CHUNK]
         found.update(map(header_of, items))
     return found

@@ -13,7 +13,7 @@ from ..syntax import parse_expression
 from .budget import LimitError
 from .expressions import Evaluator
 from .modules import Findings, Modules
-from .recipes import make_part, with_setting
+from .recipes import make_part, setting_called, with_setting
 from .sources import Sources
 from .steps import Builder
 from .values import BROKEN, AlreadyReportedError, Argument, Definition, Scope, match_arguments, show
@@ -133,6 +133,10 @@ class _Elaboration:
             for name, value in overrides.items()
             if not name.startswith(RECIPE_PREFIX)
         }
+        for name, argument in given.items():
+            if name not in definition.parameters and (setting := setting_called(name, recipe or Recipe())):
+                hint = f"for the recipe's, write {RECIPE_PREFIX}{setting}"
+                raise error("argument", f"{definition.name} has no argument {name!r}", argument.span, hint)
         defaults = {name for name, default in definition.parameters.items() if default} | {*definition.presets}
         implied = {**{name: value for name, value in assumed.items() if name not in defaults}, **implied}
         arguments = {name: Argument(value, definition.span) for name, value in implied.items()}

@@ -50,6 +50,12 @@ def _called(value: Any) -> Any:
     return make_part(value, [], {}) if isinstance(value, type) and issubclass(value, Frozen) else value
 
 
+def setting_called(name: str, recipe: Recipe) -> str | None:
+    """The path of a setting of the recipe or of one of its parts, such as optimizer.lr for `lr`."""
+    parts = {"": recipe, **{f"{field}.": part for field, part in recipe if isinstance(part, Frozen)}}
+    return next((prefix + name for prefix, part in parts.items() if name.split(".")[0] in _fields(type(part))), None)
+
+
 def with_setting(part: Part, path: Sequence[str], value: Any, span: Span) -> Part:
     """A copy of `part` with the field at `path`, such as optimizer.lr, replaced."""
     field, *rest = path

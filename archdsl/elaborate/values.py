@@ -5,6 +5,7 @@ Data is held as Python's own numbers, strings, tuples (lists and sizes too) and 
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any, NamedTuple
 
 from ..diagnostics import ArchError, Source, Span, error, suggest
@@ -92,11 +93,12 @@ def show(value: Any, limit: int = 60) -> str:
         case None | bool():
             text = str(value).lower()
         case Partial():
-            text = f"{value.target.name}(...)"
+            text = _call_text(value.target.name, {name: given.value for name, given in value.arguments.items()}, limit)
         case Definition() | Builtin():
             text = value.name
         case Frozen():
-            text = f"{show(type(value))}(...)"
+            fields = type(value).model_fields
+            text = _call_text(show(type(value)), {name: x for name, x in value if x != fields[name].default}, limit)
         case type():
             text = (
                 value.name
@@ -113,6 +115,11 @@ def show(value: Any, limit: int = 60) -> str:
         case _:
             text = repr(value)
     return text if len(text) <= max(limit, 20) else text[: max(limit, 20) - 3] + "..."
+
+
+def _call_text(name: str, arguments: Mapping[str, Any], limit: int) -> str:
+    given = (f"{key} = {show(value, limit // 2)}" for key, value in islice(arguments.items(), limit // 4))
+    return f"{name}({', '.join(given)})" if arguments else name
 
 
 def match_arguments(

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.export import ExportedProgram
 
 from ..diagnostics import error
+from ..ir import dims_text
 
 # A prime, and so unlikely to be mistaken for another axis.
 BATCH = 13
@@ -80,7 +81,7 @@ def trace(model: nn.Module, shapes: dict[str, tuple[int, ...]]) -> Trace:
                     model(*(like.new_zeros(1, *shape) for shape in shapes.values()))
                 )
         except Exception as problem:
-            sizes = " and ".join("x".join(map(str, shape)) for shape in shapes.values())
+            sizes = " and ".join(map(dims_text, shapes.values()))
             raise error(
                 "import", f"the model doesn't run on {sizes}: {problem}", hint="give its input with --input"
             ) from None

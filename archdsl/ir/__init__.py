@@ -1,7 +1,7 @@
 """The elaborated network and its recipe: frozen data with every shape known."""
 
 from .graph import MAIN, Group, Layer, Merge, Network, Output, Path, Step, layers_of, steps_of, walk
-from .shape import Shape
+from .shape import Shape, dims_text
 
 __all__ = [
     "MAIN",
@@ -13,6 +13,7 @@ __all__ = [
     "Path",
     "Shape",
     "Step",
+    "dims_text",
     "layers_of",
     "steps_of",
     "walk",

@@ -71,6 +71,11 @@ class Network(Frozen):
         return [step for step in walk(self.body) if type(step) is Output] if len(self.outputs) > 1 else []
 
     @property
+    def ends(self) -> list[str]:
+        """The shapes of the inputs, and of the outputs, in words."""
+        return [" and ".join(str(self.shapes[x]) for x in end.values()) for end in (self.inputs, self.outputs)]
+
+    @property
     def input_shape(self) -> Shape:
         return self.shapes[self.body.inputs[0]]
 

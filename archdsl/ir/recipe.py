@@ -127,7 +127,18 @@ class Recipe(Frozen):
     lr_scale: dict[str, NonNegative] = Field(default_factory=dict)
     splits: Annotated[tuple[str, ...], Field(min_length=1)] = ("train",)
     validation: Decay = 0.0
+    subset: Share = 1.0
     preprocess: Annotated[Fit, _BY_KIND] = Field(default_factory=CenterCrop)
     normalize: Literal["standard", "mean", "none"] | Statistics = "standard"
     augment: tuple[Annotated[Augmentation, _BY_KIND], ...] = ()
     test_flip: StrictBool = False
+    score_every: Count = 1
+
+
+class Preprocessing(Frozen):
+    """All that stands between an image file and the network's input."""
+
+    input: tuple[int, int, int]
+    fit: Fit
+    mean: tuple[float, ...] = (0.0,)  # of values from 0 to 1
+    std: tuple[float, ...] = (1.0,)

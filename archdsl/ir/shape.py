@@ -1,9 +1,14 @@
 """The shape of one sample, and what each axis means."""
 
+from collections.abc import Iterable
 from math import prod
 from typing import NamedTuple
 
 CHANNEL, SPATIAL, OTHER = "c", "s", "o"
+
+
+def dims_text(dims: Iterable[int], times: str = "x") -> str:
+    return times.join(map(str, dims)) or "scalar"
 
 
 class Shape(NamedTuple):
@@ -41,4 +46,4 @@ class Shape(NamedTuple):
         return Shape(tuple(self.dims[axis] for axis in axes), "".join(self.roles[axis] for axis in axes))
 
     def __str__(self) -> str:
-        return "x".join(map(str, self.dims)) or "scalar"
+        return dims_text(self.dims)

@@ -14,7 +14,7 @@ from ..elaborate import Sources, elaborate
 from ..elaborate.expressions import TENSOR_FACTS
 from ..elaborate.operators import BUILTINS
 from ..emit.reference import description, usage
-from ..ir import Step, walk
+from ..ir import Step, dims_text, walk
 from ..ir.recipe import PARTS, Recipe
 from ..ops import OPS
 from ..syntax import KEYWORDS, Node, parse_file, string_value
@@ -79,7 +79,7 @@ class Document:
             rows = list(map(self.report.row, steps))
             first = rows[0]
             lines = [
-                f"output {'x'.join(map(str, first.output))}",
+                f"output {dims_text(first.output)}",
                 f"{first.parameters:,} parameters",
                 f"{first.macs:,} MACs",
             ]

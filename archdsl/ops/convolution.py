@@ -4,7 +4,7 @@ from math import prod
 from typing import Annotated
 
 from ..diagnostics import ArchError, error
-from ..ir import Shape
+from ..ir import Shape, dims_text
 from ..ir.shape import SPATIAL
 from .arguments import Count, Extent, Flag, Ints, Padding, Rule, Scheme, axis_of, each_axis, one_of, rule_of
 from .base import AxisMap, Op, Window, require_maps, slide
@@ -98,7 +98,7 @@ class Convolution(Weighted):
         groups = (
             " depthwise" if self.groups == self.in_channels > 1 else f" in {self.groups} groups" * (self.groups > 1)
         )
-        return f"{self.name} {'×'.join(map(str, self.kernel))}, {self.out_channels}{stride}{dilation}{groups}"
+        return f"{self.name} {dims_text(self.kernel, '×')}, {self.out_channels}{stride}{dilation}{groups}"
 
 
 class Conv(Convolution, name="conv"):

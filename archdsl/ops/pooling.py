@@ -3,7 +3,7 @@
 from math import inf
 
 from ..diagnostics import error
-from ..ir import Shape
+from ..ir import Shape, dims_text
 from .arguments import Extent, Flag, Padding, Stride, each_axis
 from .base import Op, Window, require_maps, sides, slide
 from .code import Call, Setting, collapse, per_axis
@@ -45,7 +45,7 @@ class Pool(Op):
 
     def caption(self) -> str:
         stride = "" if self.stride == self.kernel else f" /{collapse(self.stride)}"
-        return f"{self.name} {'×'.join(map(str, self.kernel))}{stride}"
+        return f"{self.name} {dims_text(self.kernel, '×')}{stride}"
 
 
 class MaxPool(Pool, name="maxpool"):

@@ -6,7 +6,7 @@ from operator import mul
 from typing import Annotated, ClassVar
 
 from ..diagnostics import error
-from ..ir import Shape
+from ..ir import Shape, dims_text
 from ..ir.shape import CHANNEL, OTHER, SPATIAL
 from .arguments import Axes, Axis, Count, Flag, Rule, Whole, Wholes, axes_of, axis_of
 from .base import Op, Window, require_channels_first, require_maps
@@ -74,7 +74,7 @@ class Reshape(View, name="reshape"):
         return Call(RESHAPE, Setting("shape", self.shape.dims))
 
     def caption(self) -> str:
-        return f"reshape {str(self.shape).replace('x', '×')}"
+        return f"reshape {dims_text(self.shape.dims, '×')}"
 
 
 PERMUTE = function_module("Permute", "x.permute(self.dims)", dims="tuple[int, ...]")

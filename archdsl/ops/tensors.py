@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from ..ir import Shape
+from ..ir import Shape, dims_text
 from ..ir.shape import OTHER
 from .arguments import Flag, Ints, Number, Rule, is_extent
 from .base import Op
@@ -45,4 +45,4 @@ class Param(Op, name="param"):
         return self.name, self.stored
 
     def caption(self) -> str:
-        return f"param {'×'.join(map(str, self.stored))}"
+        return f"param {dims_text(self.stored, '×')}"

@@ -3,7 +3,7 @@
 from collections import Counter
 
 from ..emit.pytorch import helpers_for, pytorch_source
-from ..emit.pytorch.printing import attribute
+from ..emit.pytorch.printing import layer_code
 from ..ir import MAIN, Layer, Network, Path
 from .graph import Graph, Node
 from .rewrites import rewrite
@@ -77,13 +77,9 @@ class FastSource:
     def _call(self, node: Node, passes: bool) -> str:
         inputs = [f"t{tensor}" for tensor in node.inputs]
         if node.layer:
-            if expression := node.op.expression(*inputs):
-                return expression
-            path = node.layer.path
-            if not node.op.is_module:
-                return node.op.use(attribute(self._module(path[:-1]), path[-1]), inputs[0])
-            self.called.add(path)
-            return node.op.use(self._module(path), inputs[0])
+            if node.op.is_module and node.op.expression(*inputs) is None:
+                self.called.add(node.layer.path)
+            return layer_code(node.op, node.layer.path, inputs, self._module)
         for name, value in {**node.options, "passes": passes}.items():
             if name == "run":
                 inputs.append(f"run=run{value}")

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterator
 from functools import cache
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -91,6 +92,20 @@ def string_value(token: str) -> str:
     return re.sub(r"""\\(['"\\])""", r"\1", token[1:-1])
 
 
+def split_at_commas(text: str) -> list[str]:
+    """The expressions of a list that has no brackets around it."""
+    depth, cuts = 0, [-1]
+    for position, char in enumerate(_code_only(text)):
+        depth += (char in CLOSERS) - (char in CLOSERS.values())
+        cuts += [position] * (char == "," and not depth)
+    return [text[start + 1 : end].strip() for start, end in pairwise([*cuts, len(text)])]
+
+
+def _code_only(text: str) -> str:
+    """With blanks in place of its strings and comments."""
+    return re.sub(r""""(\\.|[^"\\\n])*"|'(\\.|[^'\\\n])*'|#.*""", lambda match: " " * len(match[0]), text)
+
+
 def _parse(source: Source, start: str, parser: Lark) -> Node:
     """After an error it blanks that line and tries again, to report the errors of later lines too."""
     text, found = source.text, list[Diagnostic]()
@@ -127,7 +142,7 @@ def _parse(source: Source, start: str, parser: Lark) -> Node:
 
 def _unclosed(source: Source, text: str, problem: UnexpectedInput) -> Diagnostic | None:
     """A missing ) or ] shows only lines later, since lines go on inside brackets. Point at its cause."""
-    code = re.sub(r""""(\\.|[^"\\\n])*"|'(\\.|[^'\\\n])*'|#.*""", lambda match: " " * len(match[0]), text)
+    code = _code_only(text)
     opened: list[int] = []
     for match in re.finditer(r"[][(){}]", code):
         if match[0] in CLOSERS:

@@ -1,7 +1,7 @@
 """Fitting a network, a data set and any pretrained weights to each other."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from math import ceil
 from typing import Any
@@ -9,18 +9,23 @@ from typing import Any
 import torch
 
 from ..data.catalog import name_of, open_data
-from ..data.images import Header, Preprocessing
-from ..data.samples import TRAIN, DataSet
+from ..data.images import Header
+from ..data.samples import TEST, TRAIN, VALIDATION, DataSet
 from ..data.splits import for_training
 from ..data.store import Store, survey
 from ..diagnostics import ArchError, error
-from ..elaborate import Program, Sources, elaborate
-from ..ir.recipe import CenterCrop, RandomResizedCrop, Recipe, Statistics
+from ..elaborate import Program, elaborate
+from ..extras import require
+from ..ir import Network, dims_text
+from ..ir.recipe import CenterCrop, Preprocessing, RandomResizedCrop, Recipe, Statistics
 from . import pretrained
+from .hardware import precision_named
 
 # Images of one size keep it, up to this side or the spec's own. Larger ones are photographs, to be scaled down.
 LARGEST_KEPT_SIDE = 128
 OWN_LOOP = "end a classifier with linear(classes); for other tasks, use archdsl.load() in a loop of your own"
+
+Look = Callable[[Any, Any, tuple[str, ...]], tuple[DataSet, set[Header]]]
 
 
 @dataclass
@@ -40,36 +45,57 @@ class Request:
     tensorboard: bool = False
     quiet: bool = False
 
+    def __post_init__(self) -> None:
+        self.precision = precision_named(self.precision)
+        self.pretrained = self.pretrained and os.fspath(self.pretrained)
+        self.reset = [self.reset] if isinstance(self.reset, str) else self.reset
+        if type(self.seed) is not int or not 0 <= self.seed < 2**63:
+            raise error("argument", f"the seed must be a whole number of 0 or more, but got {self.seed!r}")
+        if self.reset and not self.pretrained:
+            raise error("argument", "--reset picks layers to leave out of --pretrained, which is not given")
+        if self.tensorboard:
+            require("tensorboard", "tensorboard", "TensorBoard")
 
-def settle(request: Request) -> tuple[Program, DataSet, pretrained.Pretrained | None]:
-    """Fit the network to the data. A mistake in the spec is reported before any data is read."""
-    sources, name = Sources(request.spec), name_of(request.data)
-    alone = elaborate(
-        sources, request.overrides, request.network, data=name, assumed={"input": (3, 224, 224), "classes": 2}
-    )
-    ends = [
-        [alone.network.shapes[tensor] for tensor in end.values()]
-        for end in (alone.network.inputs, alone.network.outputs)
-    ]
-    if [shape.rank for shape in ends[0]] != [3] or alone.network.output_shape.rank != 1:
-        shapes = " to ".join(" and ".join(map(str, end)) for end in ends)
-        raise error("task", f"train does image classification, but {alone.network.name} maps {shapes}", hint=OWN_LOOP)
+
+def look_at(data: Any, data_dir: Any, splits: tuple[str, ...]) -> tuple[DataSet, set[Header]]:
+    """A data set, and the shapes of the images that training would read."""
+    found = open_data(data, data_dir, splits)
+    return found, survey(samples for name, samples in found.splits.items() if name in (*splits, VALIDATION, TEST))
+
+
+def unfitted(request: Request) -> Program:
+    """The network as the spec alone gives it, so that a mistake in it is reported before any data is read."""
+    assumed = {"input": (3, 224, 224), "classes": 2}
+    return elaborate(request.spec, request.overrides, request.network, data=name_of(request.data), assumed=assumed)
+
+
+def fitted(request: Request, alone: Program, data: DataSet, shape: tuple[int, ...]) -> Program:
+    """The same network for the classes of `data`, and for images of this shape."""
+    try:
+        implied = {"input": shape, "classes": len(data.classes)}
+        return elaborate(alone.sources, request.overrides, request.network, implied, data.name)
+    except ArchError as problem:
+        note = f"{data.name} sets the input to {dims_text(shape)}; with --input its images are resized"
+        raise ArchError(*(found._replace(notes=(*found.notes, note)) for found in problem.diagnostics)) from None
+
+
+def takes_one_image(network: Network) -> bool:
+    return len(network.inputs) == 1 and network.input_shape.rank == 3
+
+
+def settle(request: Request, look: Look = look_at) -> tuple[Program, DataSet, pretrained.Pretrained | None]:
+    """Fit a classifier to the data. A caller with many requests passes a `look` that remembers."""
+    alone = unfitted(request)
+    if not takes_one_image(alone.network) or alone.network.output_shape.rank != 1:
+        message = f"train does image classification, but {alone.network.name} maps {' to '.join(alone.network.ends)}"
+        raise error("task", message, hint=OWN_LOOP)
     start_from = pretrained.fetch(request.pretrained) if request.pretrained else None
-    recipe = alone.recipe
-    data = for_training(
-        open_data(request.data, request.data_dir, recipe.splits), recipe.splits, recipe.validation, request.seed
-    )
+    whole, headers = look(request.data, request.data_dir, alone.recipe.splits)
+    data = for_training(whole, alone.recipe, request.seed)
     if len(data.classes) < 2:
         raise error("data", f"{data.name} has only the class {data.classes[0]!r}, and training needs two or more")
-    shape = _implied_input(survey(data), alone.network.input_shape.dims)
-    shape = start_from.preprocessing.input if start_from and start_from.preprocessing else shape
-    try:
-        program = elaborate(
-            sources, request.overrides, request.network, {"input": shape, "classes": len(data.classes)}, name
-        )
-    except ArchError as problem:
-        note = f"{data.name} sets the input to {'x'.join(map(str, shape))}; with --input its images are resized"
-        raise ArchError(*(found._replace(notes=(*found.notes, note)) for found in problem.diagnostics)) from None
+    inherited = start_from and start_from.preprocessing
+    program = fitted(request, alone, data, inherited.input if inherited else implied_input(headers, alone.network))
     if program.network.output_shape.dims[0] < len(data.classes):
         message = (
             f"{data.name} has {len(data.classes)} classes, but the network has {program.network.output_shape} outputs"
@@ -82,7 +108,8 @@ def settle(request: Request) -> tuple[Program, DataSet, pretrained.Pretrained | 
     return program, data, start_from
 
 
-def _implied_input(found: set[Header], own: tuple[int, ...]) -> tuple[int, ...]:
+def implied_input(found: set[Header], network: Network) -> tuple[int, ...]:
+    own = network.input_shape.dims
     channels, sizes = max(header.channels for header in found), {header[1:] for header in found}
     size = next(iter(sizes))
     return (

@@ -23,7 +23,22 @@ SPELLINGS = {"fp32": "float32", "bfloat16": "bf16", "float16": "fp16"}
 BF16_MARGIN = 1.15
 
 
+def leads() -> bool:
+    """Whether this is the first process of a `torchrun`, or the only one."""
+    return os.environ.get("RANK", "0") == "0"
+
+
+def every_device() -> list[str]:
+    return [f"cuda:{index}" for index in range(torch.cuda.device_count())] or [str(device_named(None))]
+
+
 def choose_device(name: str | None) -> torch.device:
+    if (device := device_named(name)).type == "cuda":
+        torch.cuda.set_device(device)
+    return device
+
+
+def device_named(name: str | None) -> torch.device:
     if name in (None, "auto"):
         name = "cuda" if torch.cuda.is_available() else "mps" if torch.backends.mps.is_available() else "cpu"
     try:
@@ -37,7 +52,6 @@ def choose_device(name: str | None) -> torch.device:
         if index >= torch.cuda.device_count():
             raise error("device", f"there is no cuda:{index}: PyTorch sees {torch.cuda.device_count()} GPUs")
         device = torch.device("cuda", index)
-        torch.cuda.set_device(device)
     elif device.type == "mps" and not torch.backends.mps.is_available():
         raise error("device", "mps is not available on this machine")
     return device

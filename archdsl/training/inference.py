@@ -1,40 +1,92 @@
-"""Using a trained run: scoring a data set, and classifying images."""
+"""Running a network on images: to score it, to classify them, or to look inside it."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor, nn
 
 from ..data.augment import Pipeline
+from ..data.catalog import open_data
 from ..data.folders import images_in
-from ..data.samples import TEST, TRAIN, VALIDATION, Samples
+from ..data.samples import TRAIN, Samples
 from ..data.splits import with_held_out
-from ..data.store import Store
+from ..data.store import Store, survey
 from ..diagnostics import error
+from ..elaborate import Program
+from ..ir.recipe import Preprocessing
 from ..optimize import optimized
+from ..runtime import build
 from .evaluation import Scorer, Scores
+from .fitting import Request, fitted, implied_input, preprocess, takes_one_image, unfitted
 from .hardware import Team, advising_on_memory, choose_device
-from .launch import data_of
+from .launch import data_of, seeded
 from .run import Run
 
 # For fewer images, loading the kernels takes longer than they save.
 WORTH_OPTIMIZING = 500
+CPU = torch.device("cpu")
 
 
 def _scorer(run: Run, best: bool, device: torch.device, images: int) -> Scorer:
-    program, model = run.trained(best=best)
-    model, recipe = model.to(device), run.record.recipe
-    model = optimized(model, program.network) if run.record.optimize and images >= WORTH_OPTIMIZING else model
+    network = run.program().network
+    model, recipe = run.trained(network, best).to(device), run.record.recipe
+    model = optimized(model, network) if run.record.optimize and images >= WORTH_OPTIMIZING else model
     return Scorer(
         model, Pipeline(run.record.preprocessing, device), -(-recipe.batch // recipe.accumulate), recipe.test_flip
     )
 
 
-def _store(run: Run, samples: Samples, device: torch.device) -> Store:
-    return Store(samples, run.record.preprocessing.input, run.record.preprocessing.fit, device, keeps=False)
+def _store(preprocessing: Preprocessing, samples: Samples, device: torch.device) -> Store:
+    return Store(samples, preprocessing.input, preprocessing.fit, device, keeps=False)
+
+
+def split_of(run: Run, data: Any, data_dir: Any, split: str | None) -> tuple[str, Samples]:
+    """The split's name, and its images with the run's own class numbers."""
+    record, held_out = run.record, run.held_out()
+    found = data_of(run, data, data_dir)
+    # Only the run's own images are divided as they were for training. A moved copy still counts as its own.
+    wanted = {name for names in held_out.values() for name in names}
+    has_own = all(name in found.splits for name in record.recipe.splits) and tuple(found.classes) == record.classes
+    if data is None or (
+        wanted and has_own and found.root and wanted & {*found.splits[record.recipe.splits[0]].names(found.root)}
+    ):
+        found = with_held_out(found, record.recipe, held_out)
+    split = split or found.split_to_score()
+    samples = found.split(split)
+    # Classes are matched by name, since another folder may hold only some of them, and so number them otherwise.
+    numbers = {name: number for number, name in enumerate(record.classes)}
+    if unknown := [found.classes[label] for label in np.unique(samples.labels) if found.classes[label] not in numbers]:
+        raise error("data", f"{found.name} has the class {unknown[0]!r}, which {run.folder} was not trained on")
+    labels = np.array([numbers.get(name, -1) for name in found.classes])[samples.labels]
+    return split, Samples(samples.items, labels)
+
+
+def prepared(samples: Samples, preprocessing: Preprocessing, batch: int) -> Iterator[tuple[Tensor, Tensor]]:
+    """Batches of normalised images and of labels, on the CPU."""
+    pipeline = Pipeline(preprocessing, CPU)
+    for images, labels in _store(preprocessing, samples, CPU).batches(torch.arange(len(samples)).split(batch)):
+        yield pipeline(images, labels).x.contiguous(), labels
+
+
+def untrained(request: Request, split: str | None, images: int) -> tuple[Program, nn.Module, Samples, Preprocessing]:
+    """A spec's network with its first weights, some images for it, and a normalisation that suits those."""
+    alone = unfitted(request)
+    if not takes_one_image(alone.network):
+        raise error("task", f"{alone.network.name} takes {alone.network.ends[0]}, and not one image")
+    if request.data is None:
+        raise error("data", "a spec has no images of its own", hint="give --data (try --data shapes)")
+    found = open_data(request.data, request.data_dir)
+    samples = found.split(split or found.split_to_score()).some(images)
+    program = fitted(request, alone, found, implied_input(survey([samples]), alone.network))
+    with seeded(request.seed, CPU):
+        model = build(program.network)
+    unaugmented = program._replace(recipe=program.recipe.model_copy(update={"augment": ()}))
+    return program, model, samples, preprocess(unaugmented, replace(found, splits={TRAIN: samples}), None, CPU)[0]
 
 
 def evaluate(
@@ -45,25 +97,9 @@ def evaluate(
     best: bool = False,
     device: str | None = None,
 ) -> tuple[str, Scores]:
-    """The split's name and its scores. The default is the test split, then validation, then all that there is."""
-    record, held_out = run.record, run.held_out()
-    found = data_of(run, data, data_dir)
-    # Only the run's own images are divided as they were for training. A moved copy still counts as its own.
-    wanted = {name for names in held_out.values() for name in names}
-    has_own = all(name in found.splits for name in record.recipe.splits) and tuple(found.classes) == record.classes
-    if data is None or (
-        wanted and has_own and found.root and wanted & {*found.splits[record.recipe.splits[0]].names(found.root)}
-    ):
-        found = with_held_out(found, record.recipe.splits, held_out)
-    split = split or next(name for name in (TEST, VALIDATION, TRAIN, *found.splits) if name in found.splits)
-    samples = found.split(split)
-    # Classes are matched by name, since another folder may hold only some of them, and so number them otherwise.
-    numbers = {name: number for number, name in enumerate(record.classes)}
-    if unknown := [found.classes[label] for label in np.unique(samples.labels) if found.classes[label] not in numbers]:
-        raise error("data", f"{found.name} has the class {unknown[0]!r}, which {run.folder} was not trained on")
-    labels = np.array([numbers.get(name, -1) for name in found.classes])[samples.labels]
-    with Team(choose_device(device)) as team, advising_on_memory(record.recipe.batch):
-        store = _store(run, Samples(samples.items, labels), team.device)
+    split, samples = split_of(run, data, data_dir, split)
+    with Team(choose_device(device)) as team, advising_on_memory(run.record.recipe.batch):
+        store = _store(run.record.preprocessing, samples, team.device)
         return split, _scorer(run, best, team.device, len(store)).score(store, team)
 
 
@@ -78,7 +114,7 @@ def predict(
             raise error("image", f"{given} holds no images" if given.is_dir() else f"there is no file {given}")
         paths += found
     chosen, classes = choose_device(device), run.record.classes
-    store = _store(run, Samples(paths, np.zeros(len(paths), dtype=np.int64)), chosen)
+    store = _store(run.record.preprocessing, Samples(paths, np.zeros(len(paths), dtype=np.int64)), chosen)
     rows: list[tuple[list[int], list[float]]] = []
     for scores, _ in _scorer(run, best, chosen, len(paths)).logits(store, torch.arange(len(paths))):
         likeliest = scores.softmax(1)[:, : len(classes)].topk(min(top, len(classes)))

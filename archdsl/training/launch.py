@@ -3,59 +3,50 @@
 import hashlib
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from math import ceil
 from pathlib import Path
 from typing import Any
 
 import torch
-from filelock import FileLock, Timeout
 from torch import Tensor, nn
 
 from ..analysis.advice import unused_layers
 from ..data.augment import Pipeline
 from ..data.catalog import NAMES, open_data
-from ..data.images import Preprocessing
 from ..data.samples import TRAIN, DataSet
 from ..data.splits import with_held_out
 from ..data.store import Store
 from ..diagnostics import error
 from ..elaborate import Program
-from ..extras import require
 from ..ir import layers_of
-from ..ir.recipe import Recipe
+from ..ir.recipe import Preprocessing, Recipe
 from ..optimize import disagreement, fast_path_of, optimized
+from ..runs.folder import Record, require_free, stored_specs
 from ..runtime import build
 from . import pretrained
-from .fitting import Request, preprocess, settle, stores_of
-from .hardware import Team, advising_on_memory, best_precision, choose_device, precision_named
+from .fitting import Look, Request, look_at, preprocess, settle, stores_of
+from .hardware import Team, advising_on_memory, best_precision, choose_device, leads
 from .loop import Trainer
 from .optimizer import enter_training, freeze, require_labels
 from .progress import Display
-from .run import Record, Run, require_free, stored_specs
+from .run import Run, locked
 
 CHECKED_IMAGES = 16  # the plain path is slow, and may need far more memory than the fast one
 COPIES_TO_TRAIN = 4  # the weights, their gradients, the optimiser's state and a copy to check the fast path on
 
 
-def start(request: Request) -> Run:
-    out, precision = None if request.out is None else Path(request.out), precision_named(request.precision)
-    if type(request.seed) is not int or request.seed < 0:
-        raise error("argument", f"the seed must be a whole number of 0 or more, but got {request.seed!r}")
-    if request.reset and not request.pretrained:
-        raise error("argument", "--reset picks layers to leave out of --pretrained, which is not given")
-    if request.tensorboard:
-        require("tensorboard", "tensorboard", "TensorBoard")
+def start(request: Request, look: Look = look_at) -> Run:
+    out, precision = None if request.out is None else Path(request.out), request.precision
     if out:
         require_free(out)
     with Team(choose_device(request.device)) as team:
         display = Display(team.leads and not request.quiet)
-        program, data, start_from = settle(request)
+        program, data, start_from = settle(request, look)
         recipe = program.recipe
-        with advising_on_memory(recipe.batch), _seeded(request.seed, team.device):
-            model = build(program.network, COPIES_TO_TRAIN if team.device.type == "cpu" else 1)
+        with advising_on_memory(recipe.batch), seeded(request.seed, team.device):
+            model, skipped = first_model(request, program, start_from, team.device.type == "cpu")
             if start_from:
-                skipped = pretrained.load_into(model, start_from.weights, request.reset)
                 display.say(f"loaded {request.pretrained}" + f"; starting afresh: {', '.join(skipped)}" * bool(skipped))
             inherited = start_from.preprocessing if start_from else None
             preprocessing, stores = preprocess(program, data, inherited, team.device)
@@ -85,6 +76,16 @@ def start(request: Request) -> Run:
             return _train(run, program, model, data, stores, team, display)
 
 
+def first_model(
+    request: Request, program: Program, start_from: pretrained.Pretrained | None, on_cpu: bool
+) -> tuple[nn.Module, list[str]]:
+    """The model before its first step, and the keys that pretrained weights were not loaded into."""
+    model = build(program.network, COPIES_TO_TRAIN if on_cpu else 1)
+    require_labels(program.recipe.freeze, model, "freeze")
+    require_labels(program.recipe.lr_scale, model, "lr_scale")
+    return model, pretrained.load_into(model, start_from.weights, request.reset) if start_from else []
+
+
 def resume(
     folder: str | os.PathLike[str],
     data: Any = None,
@@ -94,15 +95,18 @@ def resume(
 ) -> Run:
     """`data` and `data_dir` say where the run's own data set is now, if it has moved."""
     run = Run.open(folder)
+    if run.is_finished():
+        Display(not quiet and leads()).say(f"{run.folder} has already finished")
+        return run
     record, program = run.record, run.program()
-    found = with_held_out(data_of(run, data, data_dir), record.recipe.splits, run.held_out())
+    found = with_held_out(data_of(run, data, data_dir), record.recipe, run.held_out())
     if found.fingerprint() != record.data_fingerprint or tuple(found.classes) != record.classes:
         hint = f"to go on with other images, start a new run with --pretrained {run.folder}"
         raise error("data", f"the training images of {found.name} are not those that this run started with", hint=hint)
     with (
         Team(choose_device(device)) as team,
         advising_on_memory(record.recipe.batch),
-        _seeded(record.seed, team.device),
+        seeded(record.seed, team.device),
     ):
         model = build(program.network)
         stores = stores_of(found, record.preprocessing, record.recipe, team.device)
@@ -119,7 +123,7 @@ def data_of(run: Run, data: Any, data_dir: Any) -> DataSet:
 
 
 @contextmanager
-def _seeded(seed: int, device: torch.device) -> Iterator[None]:
+def seeded(seed: int, device: torch.device) -> Iterator[None]:
     """Seed PyTorch, and give the caller its own random state back afterwards."""
     with torch.random.fork_rng([device] if device.type == "cuda" else []):
         torch.default_generator.manual_seed(seed)
@@ -128,8 +132,6 @@ def _seeded(seed: int, device: torch.device) -> Iterator[None]:
 
 def _prepare(model: nn.Module, program: Program, optimize: bool, team: Team) -> nn.Module:
     recipe, network = program.recipe, program.network
-    require_labels(recipe.freeze, model, "freeze")
-    require_labels(recipe.lr_scale, model, "lr_scale")
     if recipe.batch < team.size:
         raise error("recipe", f"a batch of {recipe.batch} can't be shared among {team.size} processes")
     # Weights that no output depends on get no gradient, which DistributedDataParallel would wait for.
@@ -178,22 +180,13 @@ def _train(
     display: Display,
     is_resumed: bool = False,
 ) -> Run:
-    lock = FileLock(run.folder / ".lock", timeout=0)
-    try:
-        if team.leads:
-            lock.acquire()
-    except Timeout:
-        raise error("run", f"another process is training {run.folder}") from None
-    try:
+    with locked(run.folder) if team.leads else nullcontext():
         record, path = run.record, fast_path_of(model)
         for warning in program.warnings:
             display.say(str(warning))
         trainer = Trainer(run, program.network, model, stores, team, display)
         if is_resumed:
             trainer.restore()
-            if trainer.step == trainer.steps:
-                display.say(f"{run.folder} has already finished")
-                return run
             _verify(model, _sample(stores[TRAIN], record.preprocessing, record.recipe, team), display)
         elif record.pretrained:
             trainer.save()  # so that resuming never needs the pretrained weights again
@@ -202,6 +195,4 @@ def _train(
         where = f"{team.device}" + f" x {team.size} processes" * (team.size > 1)
         display.say(f"{where}, {record.precision}, {'fast' if path and path.is_in_use() else 'plain'} path")
         trainer.train()
-    finally:
-        lock.release()
     return run

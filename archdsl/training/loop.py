@@ -21,12 +21,13 @@ from ..extras import require
 from ..ir import Network
 from ..optimize import tuning
 from ..optimize.replay import Captured
+from ..runs.folder import BEST, CHECKPOINT, WEIGHTS
 from .averaging import Average
 from .evaluation import Scorer
 from .hardware import Team
 from .optimizer import Optimizer, enter_training, rate_factor
 from .progress import Display
-from .run import BEST, CHECKPOINT, WEIGHTS, Run, load_tensors, save_tensors
+from .run import Run, load_tensors, save_tensors
 from .step import Step
 
 SAVE_SECONDS = 600  # inside a long epoch
@@ -138,8 +139,9 @@ class Trainer:
     def _finish_epoch(self, metrics: dict[str, Any], title: str) -> None:
         self._require_finite_weights()
         self.team.share_buffers(self.result)
+        is_scored = metrics["epoch"] % self.recipe.score_every == 0 or self.step == self.steps
         for split, store in self.stores.items():
-            if split != TRAIN:
+            if split != TRAIN and is_scored:
                 scores = self.scorer.score(store, self.team)
                 # Young running statistics can overflow a network that trains well, and JSON has no infinity.
                 metrics |= {
@@ -147,7 +149,7 @@ class Trainer:
                     f"{split}_accuracy": scores.accuracy,
                 }
         key = f"{VALIDATION}_accuracy"
-        is_best = key in metrics and all(metrics[key] > earlier[key] for earlier in self.history)
+        is_best = key in metrics and all(metrics[key] > earlier.get(key, -1) for earlier in self.history)
         self.history.append(metrics)
         self.eager.totals.zero_()
         self.seconds = 0.0
@@ -157,12 +159,12 @@ class Trainer:
         self._save_if(self.step == self.steps or time.perf_counter() - self.saved_at > SAVE_RATIO * self.save_seconds)
 
     def _report(self, is_best: bool) -> None:
-        from .plots import draw_curves
+        from ..plots.curves import draw_curves
 
         if is_best:
             save_tensors(self.run.folder / BEST, self.result.state_dict())
         self.run.write_metrics(self.history)
-        draw_curves(self.history, self.run.folder / "curves.png")
+        draw_curves({self.record.network: [self.history]}, self.run.folder / "curves.png")
         if self.record.tensorboard:
             board = require("torch.utils.tensorboard", "tensorboard", "TensorBoard")
             # purge_step hides what a run that was killed had logged after its checkpoint.
@@ -200,9 +202,10 @@ class Trainer:
         for leftover in self.run.folder.glob(".*.tmp") if self.team.leads else ():  # from a write that was killed
             leftover.unlink()
         if not (self.run.folder / CHECKPOINT).exists():
-            if not self.record.pretrained:
-                return  # the seed gives the same first weights again
-            raise error("run", f"{self.run.folder} has no {CHECKPOINT} to resume from", hint="start a new run")
+            if not self.record.pretrained and len(self.run.metrics()) <= 1:
+                return  # it stopped before its first save, and the seed gives the same first weights again
+            hint = f"start a new run, with --pretrained {self.run.folder} to keep its weights"
+            raise error("run", f"{self.run.folder} has no {CHECKPOINT} to resume from", hint=hint)
         tensors, metadata = load_tensors(self.run.folder / CHECKPOINT)
         state = json.loads(metadata["state"])
 

@@ -9,10 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from ..data.downloads import timing_out
-from ..data.images import Preprocessing
 from ..diagnostics import error, suggest
 from ..extras import require
-from ..ir.recipe import CenterCrop
+from ..ir.recipe import CenterCrop, Preprocessing
 from .optimizer import is_under, require_labels
 from .run import Run, load_tensors
 

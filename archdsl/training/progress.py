@@ -1,18 +1,15 @@
 """What the user sees while a network trains. All of it goes to standard error."""
 
 import time
-from datetime import timedelta
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
+from ..emit.table import duration
+
 # Without a terminal there is no bar, so a line stands in for it this often.
 LINE_SECONDS = 60
 STEPS_BEFORE_ESTIMATE = 8
-
-
-def duration(seconds: float) -> str:
-    return str(timedelta(seconds=round(seconds)))
 
 
 class Display:

@@ -1,11 +1,12 @@
 """Python text for values and calls, laid out as a formatter would."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from itertools import pairwise
 from math import inf
 from typing import Any, NamedTuple
 
 from ...ir import Path
+from ...ops import Op
 from ...ops.code import REQUIRED, Call, Setting, float_text, is_plain_name
 
 LINE = 88
@@ -29,6 +30,13 @@ def submodule(path: Path) -> str:
 
 def attribute(owner: str, name: str) -> str:
     return f"{owner}.{name}" if is_plain_name(name) else f"getattr({owner}, {literal(name)})"
+
+
+def layer_code(op: Op, path: Path, inputs: list[str], module_at: Callable[[Path], str]) -> str:
+    """The expression for one layer, given the expression for the module at any path."""
+    if expression := op.expression(*inputs):
+        return expression
+    return op.use(module_at(path) if op.is_module else attribute(module_at(path[:-1]), path[-1]), inputs[0])
 
 
 class Text(NamedTuple):

@@ -1,63 +1,43 @@
 """The commands that train a network or use a trained one."""
 
-import os
 from contextlib import suppress
-from math import isfinite
 from pathlib import Path
 from typing import Any
 
 import click
 from click.core import ParameterSource
 
+from ..files import PLOT_FORMATS
 from .options import (
-    PLOT_FORMATS,
     Choices,
     complete_spec,
+    data_dir_option,
     echo_json,
     file_type,
     json_option,
     require_suffix,
     show,
     spec_options,
+    split_option,
+    training_options,
 )
 
-data_dir_option = click.option(
-    "--data-dir", metavar="DIR", help="Where named data sets lie. [default: $ARCHDSL_DATA, then the user's cache]"
-)
 device_option = click.option("--device", metavar="D", help="cpu, cuda, cuda:N or mps. [default: the best there is]")
 best_option = click.option("--best", is_flag=True, help="Use the weights that did best on validation, not the last.")
 # All else is settled when a run starts.
 RESUME_OPTIONS = ("resume", "data", "data_dir", "device")
 
 
-def _leads() -> bool:
-    return os.environ.get("RANK", "0") == "0"
-
-
 @click.command(epilog="Example: archdsl train expnet --data cifar10 --epochs 30")
 @click.argument("spec", required=False, shell_complete=complete_spec)
-@click.option(
-    "--data", metavar="NAME_OR_PATH", help="shapes, cifar10, cifar100, svhn, mnist, fashion-mnist or a folder."
-)
-@data_dir_option
-@click.option("--out", metavar="RUN", help="The run folder to make. [default: runs/SPEC-NUMBER]")
-@click.option("--epochs", type=click.IntRange(1), help="Replaces the recipe's, and rescales its schedule.")
-@click.option("--batch", type=click.IntRange(1), help="Replaces the recipe's. It is shared among all processes.")
-@click.option("--lr", type=click.FloatRange(0, min_open=True), help="Replaces the recipe's learning rate.")
-@click.option("--seed", type=click.IntRange(0, 2**63 - 1), default=0, show_default=True, metavar="N")
+@training_options
 @device_option
-@click.option("--precision", default="auto", show_default=True, metavar="P", help="auto, float32, bf16 or fp16.")
-@click.option("--optimize/--no-optimize", default=True, help="Train on the fast path, or the plain module.")
-@click.option("--pretrained", metavar="SOURCE", help="Start from a file, a run, torchvision:NAME or timm:NAME.")
-@click.option("--reset", multiple=True, metavar="NAME", help="A layer to leave out of --pretrained. Repeatable.")
-@click.option("--tensorboard", is_flag=True, help="Also log to RUN/tensorboard.")
+@click.option("--out", metavar="RUN", help="The run folder to make. [default: runs/SPEC-NUMBER]")
 @click.option("--resume", metavar="RUN", help="Carry on exactly where this run stopped.")
 @spec_options
 def train(spec: str | None, data: str | None, resume: str | None, choices: Choices, **options: Any) -> None:
     """Train a classifier with the spec's recipe, and write a run folder."""
     context = click.get_current_context()
-    if not isfinite(options["lr"] or 0):
-        raise click.BadParameter("it must be a finite number", param_hint="--lr")
     if resume:
         for parameter in context.command.params:
             name = str(parameter.name)
@@ -66,7 +46,7 @@ def train(spec: str | None, data: str | None, resume: str | None, choices: Choic
     elif not (spec and data):
         raise click.UsageError("give a SPEC and --data (try --data shapes), or --resume RUN")
     from .. import api
-    from ..training.hardware import tune_process
+    from ..training.hardware import leads, tune_process
     from ..training.loop import Stopped
 
     tune_process()
@@ -76,10 +56,10 @@ def train(spec: str | None, data: str | None, resume: str | None, choices: Choic
         else:
             run = api.train(str(spec), data, set=choices.expressions(), network=choices.network, **options)
     except Stopped as stop:
-        if _leads():
+        if leads():
             click.echo(stop, err=True)
         raise SystemExit(128 + stop.number) from None
-    last = run.metrics()[-1] if _leads() else {}
+    last = run.metrics()[-1] if leads() else {}
     for split in ("val", "test"):
         if f"{split}_accuracy" in last:
             click.echo(f"{run.folder}: {split} accuracy {last[f'{split}_accuracy']:.2%} after epoch {last['epoch']}")
@@ -89,7 +69,7 @@ def train(spec: str | None, data: str | None, resume: str | None, choices: Choic
 @click.argument("run_folder", metavar="RUN")
 @click.option("--data", metavar="NAME_OR_PATH", help="Other images than the run's own.")
 @data_dir_option
-@click.option("--split", metavar="NAME", help="train, val or test. [default: test, if there is one]")
+@split_option
 @click.option("--confusion", type=file_type, help="Where to draw the confusion matrix. [default: RUN/confusion.png]")
 @best_option
 @device_option
@@ -98,15 +78,15 @@ def eval_(run_folder: str, confusion: Path | None, as_json: bool, **options: Any
     """Score a trained run: top-1, top-5 and each class."""
     require_suffix(confusion, PLOT_FORMATS, "--confusion")
     from ..emit.table import aligned
-    from ..training.hardware import tune_process
+    from ..plots.confusion import draw_confusion
+    from ..training.hardware import leads, tune_process
     from ..training.inference import evaluate
-    from ..training.plots import draw_confusion
     from ..training.run import Run
 
     tune_process()
     run = Run.open(run_folder)
     split, scores = evaluate(run, **options)
-    if not _leads():
+    if not leads():
         return
     per_class = scores.per_class(run.record.classes)
     if as_json:
@@ -122,7 +102,7 @@ def eval_(run_folder: str, confusion: Path | None, as_json: bool, **options: Any
         click.echo(f"\n{scores.samples:,} images of the {split} split: {totals}")
     with suppress(*() if confusion else (OSError,)):  # a run may be read-only
         path = confusion or run.folder / "confusion.png"
-        draw_confusion(scores.pairs, run.record.classes, path)
+        draw_confusion(scores.pairs.numpy(), run.record.classes, path)
         click.echo(f"wrote {path}", err=True)
 
 
@@ -153,8 +133,9 @@ def predict(run_folder: str, as_json: bool, **options: Any) -> None:
 @spec_options
 def export(spec: str, output: Path, choices: Choices) -> None:
     """Write a network for any batch size, checked against the module."""
-    from ..api import is_run, program_and_model
+    from ..api.networks import program_and_model
     from ..export import export
+    from ..runs import is_run
 
     program, model = program_and_model(spec, choices.expressions(), choices.network)
     gap = export(model, {name: program.network.shapes[x].dims for name, x in program.network.inputs.items()}, output)

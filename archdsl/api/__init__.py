@@ -1,0 +1,19 @@
+"""The Python interface. Each function imports what it needs when it is called, so `analyze` never waits for torch."""
+
+from .experiments import compare, plot, rank, sweep
+from .networks import analyze, features, from_module, load
+from .training import batches, resume, train
+
+__all__ = [
+    "analyze",
+    "batches",
+    "compare",
+    "features",
+    "from_module",
+    "load",
+    "plot",
+    "rank",
+    "resume",
+    "sweep",
+    "train",
+]

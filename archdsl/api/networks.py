@@ -1,0 +1,84 @@
+"""From a spec to a module or a report, and from a module to a spec."""
+
+from collections.abc import Mapping, Sequence
+from os import PathLike
+from typing import TYPE_CHECKING, Any
+
+from .. import analysis
+from ..elaborate import Program
+from ..runs import is_run, program_of
+
+if TYPE_CHECKING:
+    from torch import nn
+
+Location = str | PathLike[str]
+NOTEBOOK_ROWS = 60
+
+
+def program_and_model(
+    spec: Location, parameters: Mapping[str, Any], network: str | None
+) -> "tuple[Program, nn.Module]":
+    program = program_of(spec, parameters, network)
+    if is_run(spec):
+        from ..training.run import Run
+
+        return program, Run.open(spec).trained(program.network)
+    from ..runtime import build
+
+    return program, build(program.network)
+
+
+def load(spec: Location, /, *, optimize: bool = False, network: str | None = None, **parameters: Any) -> "nn.Module":
+    """Build a spec's network, or a run's with its trained weights and in eval mode.
+
+    `spec` is a path, the name of a bundled spec, or a run folder. Other keywords set the network's parameters.
+    With `optimize`, the module computes the same function with the same `state_dict`, faster.
+    """
+    program, model = program_and_model(spec, parameters, network)
+    if optimize:
+        from ..optimize import optimized
+
+        return optimized(model, program.network)
+    return model
+
+
+class Report(analysis.Report):
+    """In a notebook, it shows itself as a diagram and a table."""
+
+    def _repr_html_(self) -> str:
+        from base64 import b64encode
+
+        from ..emit.dot import dot_source, render
+        from ..emit.report import report_html
+
+        depth = next(depth for depth in (None, 3, 2, 1) if depth == 1 or len(self.rows(depth)) <= NOTEBOOK_ROWS)
+        picture = b64encode(render(dot_source(self.network), "svg")).decode()
+        return f'<img alt="diagram" src="data:image/svg+xml;base64,{picture}">{report_html(self, depth)}'
+
+
+def analyze(spec: Location, /, *, network: str | None = None, **parameters: Any) -> Report:
+    """Shapes, parameters, MACs and receptive fields, without importing torch."""
+    return Report(program_of(spec, parameters, network).network)
+
+
+def features(
+    spec: Location, names: str | Sequence[str], /, *, network: str | None = None, **parameters: Any
+) -> "nn.Module":
+    """As `load`, but the module returns a dict of the outputs of these steps, by path, and runs only what they need.
+
+    A name is a path, such as "stage2.3", or else stands for every step with that label, block or op.
+    """
+    from ..taps import find_steps, tapped
+
+    program, model = program_and_model(spec, parameters, network)
+    return tapped(model, program.network, find_steps(program.network, [names] if isinstance(names, str) else names))
+
+
+def from_module(model: "nn.Module", input: Sequence[int] | Mapping[str, Sequence[int]], name: str | None = None) -> str:
+    """A spec with the same function and `state_dict` keys as `model`, checked against it.
+
+    `input` is a shape without the batch axis, or a dict of them in the order of `forward`'s arguments.
+    """
+    from .. import importer
+
+    return importer.from_module(model, input, name)

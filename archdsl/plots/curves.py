@@ -1,0 +1,60 @@
+"""Learning curves."""
+
+from collections.abc import Mapping, Sequence
+from os import PathLike
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.lines import Line2D
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+
+from ..runs.comparison import Spread, measured
+from .figures import drawing, legend_below
+
+History = list[dict[str, float]]
+SPLIT_LINES: dict[str, Any] = {"train": ":", "val": "--", "test": "-"}
+MARKED_EPOCHS = 30  # more dots than this would merge
+
+
+def draw_curves(variants: Mapping[str, Sequence[History]], path: str | PathLike[str]) -> None:
+    """For each name, the mean of its histories in a band of one standard deviation."""
+    is_alone = len(variants) == 1
+    with drawing(path, 9, 3.6 + 0.11 * len(variants)) as figure:
+        legend = {name: Line2D([], [], color=f"C{index}") for index, name in enumerate(variants) if not is_alone}
+        for axes, quantity in zip(figure.subplots(1, 2), ("loss", "error"), strict=True):
+            for index, histories in enumerate(variants.values()):
+                for position, (split, line) in enumerate(SPLIT_LINES.items()):
+                    if not (points := _points(histories, f"{split}_{quantity}")):
+                        continue
+                    epochs, means, deviations = np.array(points).T
+                    colour = f"C{position if is_alone else index}"
+                    axes.plot(epochs, means, line, color=colour, marker="." * (len(points) <= MARKED_EPOCHS))
+                    if deviations.any():
+                        axes.fill_between(
+                            epochs, means - deviations, means + deviations, color=colour, alpha=0.15, lw=0
+                        )
+                    legend[split] = Line2D([], [], linestyle=line, color=colour if is_alone else "black")
+            axes.set(xlabel="epoch", ylabel=quantity)
+            axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
+            axes.grid()
+        _hide_spikes(figure.axes[0], variants)
+        axes.yaxis.set_major_formatter(PercentFormatter(1))
+        legend_below(figure, legend)
+
+
+def _points(histories: Sequence[History], measure: str) -> list[tuple[float, float, float]]:
+    by_epoch: dict[float, list[float]] = {}
+    for epoch in (epoch for history in histories for epoch in history):
+        if (value := measured(epoch, measure)) is not None:
+            by_epoch.setdefault(epoch["epoch"], []).append(value)
+    spreads = ((epoch, Spread.of(values)) for epoch, values in sorted(by_epoch.items()))
+    return [(epoch, mean, sd or 0) for epoch, (mean, sd) in spreads]
+
+
+def _hide_spikes(axes: Axes, variants: Mapping[str, Sequence[History]]) -> None:
+    """While the running statistics are young, a held-out loss can be huge, and would flatten all the rest."""
+    losses = [epoch["train_loss"] for histories in variants.values() for history in histories for epoch in history]
+    last = [float(np.asarray(line.get_ydata())[-1]) for line in axes.lines]
+    if axes.get_ylim()[1] > (top := 2 * max(*losses, *last)) > 0:
+        axes.set_ylim(0, top)

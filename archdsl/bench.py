@@ -16,7 +16,7 @@ from .ir import Network
 from .optimize import disagreement, fast_path_of, optimized, tuning
 from .optimize.cpu.launch import release_scratch
 from .optimize.replay import EAGER_STEPS, Captured
-from .runtime import build
+from .runtime import build, joined
 from .training.hardware import advising_on_memory, autocast, choose_device, precision_named
 
 OURS = "archdsl"
@@ -65,7 +65,7 @@ def training_step(contender: Contender, precision: str, captures: bool = False) 
 
     def step(*inputs: Tensor) -> None:
         with autocast(inputs[0].device, precision):
-            y = tuning.joined(model(*inputs))
+            y = joined(model(*inputs))
         (y.float() - 1).square().mean().backward()
         optimizer.step()
         optimizer.zero_grad()

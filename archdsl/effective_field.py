@@ -32,14 +32,13 @@ def measure(model: nn.Module, report: Report, path: str | None) -> EffectiveFiel
     if len(network.inputs) > 1 or network.input_shape.rank > 3:
         raise error("effective", "this needs a network with one input, of 1 or 2 spatial axes")
     steps = find_steps(network, [path]).values() if path else layers_of(network.body)
-    local = [step for step in steps if report.reaches[step.output].local]
-    if not local:
+    if not (step := report.last_local(steps)):
         raise error("effective", f"{repr(path) if path else network.name} has no local receptive field")
-    path, tensor = local[-1].name, local[-1].output
+    path, tensor = step.name, step.output
     shape, theory = network.shapes[tensor], report.field(tensor)
     assert theory
     middle: list[Any] = [dim // 2 if role == "s" else slice(None) for dim, role in zip(*shape, strict=True)]
-    model = tapped(model, network, {path: local[-1]}).eval()
+    model = tapped(model, network, {path: step}).eval()
     influence, random = torch.zeros(network.input_shape.size), torch.Generator().manual_seed(0)
     for _ in range(SAMPLES // BATCH):
         x = torch.randn(BATCH, *network.input_shape.dims, generator=random, requires_grad=True)

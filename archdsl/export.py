@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from .diagnostics import error
 from .extras import require
 from .files import replacing
-from .optimize.tuning import joined
+from .runtime import joined
 
 TOLERANCE = 1e-3
 

@@ -34,6 +34,11 @@ def main_output(outputs: Any) -> Tensor:
     return outputs[MAIN] if isinstance(outputs, dict) else outputs
 
 
+def joined(outputs: Any) -> Tensor:
+    """A module's output, or all its outputs as one tensor."""
+    return torch.cat([y.flatten() for y in outputs.values()]) if isinstance(outputs, dict) else outputs
+
+
 def run_source(source: str) -> ModuleType:
     name = f"archdsl_generated_{hashlib.sha256(source.encode()).hexdigest()[:16]}"
     if name not in sys.modules:

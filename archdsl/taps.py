@@ -5,11 +5,10 @@ from collections.abc import Sequence
 
 from torch import nn
 
-from .analysis.advice import unused_layers
 from .diagnostics import error, suggest
 from .emit.pytorch import helpers_for, pytorch_source
 from .emit.pytorch.printing import layer_code, literal, submodule
-from .ir import MAIN, Network, Output, Step, layers_of, walk
+from .ir import MAIN, Network, Output, Step, layers_of, unused_layers, walk
 from .ops import op_of
 from .runtime import run_source
 

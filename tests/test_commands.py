@@ -118,3 +118,9 @@ def test_bench(cli, net, monkeypatch):
     assert result["inference"]["eager"]["peak_bytes"] >= 2 * 4 * 8 * 8 * 8 * 4
     assert result["rewrites"] == {"fused batch norm": 1, "fast convolution": 1}
     assert "fastest peer" in cli("bench", path).stdout
+
+
+def test_a_missing_extra_gives_the_command_that_installs_it(cli, net, monkeypatch):
+    monkeypatch.setitem(sys.modules, "onnxscript", None)
+    output = cli("export", net("relu"), "-o", "net.onnx", code=1).output
+    assert f"{sys.executable} -m pip install onnx onnxruntime onnxscript" in output

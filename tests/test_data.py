@@ -148,7 +148,7 @@ def test_a_messy_folder(tmp_path):
         "train": [0, 0, 1, 1, 2, 2, 3],
         "val": [2, 2, 3],
     }
-    assert survey(data) == {(3, 8, 8)}
+    assert survey(data.splits.values()) == {(3, 8, 8)}
 
 
 def test_every_mode_gives_the_same_picture(tmp_path):
@@ -188,7 +188,7 @@ def test_a_corrupt_image_is_named_without_decoding_the_rest(tmp_path, suffix, ke
     Image.fromarray(PIXELS[0]).save(path)
     path.write_bytes(path.read_bytes()[: int(path.stat().st_size * keep)])
     with pytest.raises(ArchError, match=f"broken.{suffix}"):
-        survey(open_data(tmp_path / "set"))
+        survey(open_data(tmp_path / "set").splits.values())
 
 
 def test_splits_are_stratified_seeded_and_apart(tmp_path):
@@ -247,3 +247,9 @@ def test_augmentations():
     assert crops[:, 2, 2].std() > 3
     mixed, share = augmented(Mixup(), torch.arange(400.0)[:, None, None].expand(400, 6, 6))
     torch.testing.assert_close(mixed[1:, 0, 0], torch.arange(399.0) + share[1:])
+
+
+def test_a_folder_with_a_data_sets_name_is_not_silently_passed_over(cli, tmp_path):
+    make_folder(tmp_path / "shapes")
+    assert "write ./shapes for the folder" in cli("train", "lenet", "--data", "shapes", code=1).output
+    assert open_data("./shapes").classes == ["blue", "green", "red"]

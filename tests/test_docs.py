@@ -3,38 +3,68 @@
 import re
 import shlex
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 
+import archdsl
+from archdsl.cli import main
+from archdsl.ops import OPS
+from archdsl.ops.code import HELPERS
+from archdsl.optimize.rewrites import REWRITES
+
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+TUTORIAL = ROOT / "docs/tutorial.md"
 
 
-def blocks(language):
-    found = {
-        f"{page.stem}{number}": text
-        for page in PAGES
-        for number, text in enumerate(re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL))
-    }
-    return pytest.mark.parametrize("text", found.values(), ids=found)
+def blocks(page):
+    return re.findall(r"```(\w+)\n(.*?)```", page.read_text(), re.DOTALL)
 
 
-@blocks("arch")
-def test_specs(cli, spec, text):
-    cli("check", spec(text))
-    cli("fmt", "--check", "net.arch")
+def commands(text):
+    return [shlex.split(line, comments=True)[1:] for line in text.splitlines() if line.startswith("archdsl ")]
 
 
-@blocks("sh")
-def test_commands(cli, text):
-    for line in text.splitlines():
-        if line.startswith("archdsl"):
-            cli(*shlex.split(line, comments=True)[1:])
+def follow(page, cli):
+    """Does what a reader would, and returns what the commands printed."""
+    printed = []
+    for language, text in blocks(page):
+        if language == "arch":
+            named = re.match(r"# (\S+\.arch)\n", text)
+            Path(name := named[1] if named else "net.arch").write_text(text)
+            assert cli("check", name).stdout.endswith(": ok\n")
+            cli("fmt", "--check", name)
+        elif language == "sh":
+            printed += [cli(*command).output for command in commands(text)]
+        elif language == "python":
+            exec(text, {"__name__": "manual"})
+        elif language == "text":
+            for name, *arguments in commands(text):
+                main.commands[name].make_context(name, arguments)
+    return printed
 
 
-@blocks("python")
-def test_programs(text):
-    exec(text, {})
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if blocks(page) and page != TUTORIAL], ids=lambda page: page.stem
+)
+def test_a_page_works(cli, page):
+    with patch.dict(OPS), patch.dict(HELPERS), patch.dict(REWRITES):
+        follow(page, cli)
+
+
+def test_the_tutorial_works_as_it_says(cli):
+    printed = "".join(follow(TUTORIAL, cli))
+    assert float(re.search(r"top-1 ([\d.]+)%", printed)[1]) > 80
+    assert "3 of 4 runs to train" in printed
+    assert cli("check", "mine.arch", "--input", "3x64x64", code=1).stdout.strip() in TUTORIAL.read_text()
+
+
+def test_each_command_has_an_example_and_is_in_the_manual(cli):
+    for name in main.commands:
+        assert f"Example: archdsl {name}" in " ".join(cli(name, "--help").stdout.split())
+        assert f"`{name}" in (ROOT / "docs/commands.md").read_text()
+    assert [name for name in archdsl.__all__ if name not in (ROOT / "docs/python.md").read_text()] == []
 
 
 def test_the_op_reference_is_current(cli):

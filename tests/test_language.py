@@ -1,3 +1,5 @@
+import json
+
 import pytest
 import torch
 from torch import nn
@@ -139,3 +141,12 @@ def test_reading_a_spec_always_ends(net, steps, before):
     found = errors(net(steps, before=before))
     assert found[-1].code in ("limit", "syntax")
     assert found[-1].span
+
+
+def test_names_are_checked_in_code_that_never_runs(cli, spec, net):
+    library = spec(
+        "block A(n) { let f(k) = k + n\n for i, (j, m) in [] { conv(f(i) + j + m + channels, 3) -> rleu } }", "lib.arch"
+    )
+    for path in (library, net("if false { rleu }\nrelu")):
+        (found,) = json.loads(cli("check", path, "--json").stdout)
+        assert (found["severity"], found["message"]) == ("warning", "'rleu' is not defined; did you mean 'relu'?")

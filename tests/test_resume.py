@@ -128,11 +128,13 @@ def test_a_full_disk_leaves_the_last_checkpoint_whole(job, always_fast, monkeypa
     assert_same_run("whole", "broken")
 
 
-def test_resuming_on_other_images_is_refused(job, always_fast):
-    done = archdsl.train(*job, epochs=1, quiet=True)
+def test_resuming_on_other_images_is_refused(job, always_fast, monkeypatch):
+    stop_at(monkeypatch, (1,))
+    with pytest.raises(KeyboardInterrupt):
+        archdsl.train(*job, epochs=1, quiet=True, out="stopped")
     (job[1] / "red/0.png").rename(job[1] / "blue/moved.png")
     with pytest.raises(ArchError, match=r"has changed|not those"):
-        archdsl.resume(done)
+        archdsl.resume("stopped")
 
 
 WORKER = """

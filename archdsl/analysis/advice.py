@@ -2,27 +2,16 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from functools import lru_cache
 from math import prod
 from typing import Any
 
 from ..diagnostics import Diagnostic, Source, Span
-from ..ir import Layer, Network, dims_text, layers_of
+from ..ir import Layer, dims_text, layers_of, unused_layers
 from .report import Report
 
 Finding = tuple[Layer, str, str]  # with the message and the hint
-
-
-def unused_layers(network: Network, outputs: Iterable[int]) -> list[Layer]:
-    """The layers that none of `outputs` depends on, in execution order."""
-    needed, unused = set(outputs), []
-    for layer in reversed(list(layers_of(network.body))):
-        if layer.output in needed:
-            needed.update(layer.inputs)
-        else:
-            unused.append(layer)
-    return unused[::-1]
 
 
 def _layers(report: Report, *names: str) -> Iterator[tuple[Layer, Any]]:

@@ -58,9 +58,5 @@ def difference(before: Report, after: Report) -> Difference:
 
 def widest_field(report: Report) -> str:
     """The receptive field of the last layer that has a local one."""
-    fields = (
-        row.receptive_field
-        for row, tensor in zip(report.layers[::-1], reversed(report.ops), strict=True)
-        if report.reaches[tensor].local
-    )
-    return str(next(fields, None) or "none")
+    layer = report.last_local(layers_of(report.network.body))
+    return str((layer and report.field(layer.output)) or "none")

@@ -1,6 +1,6 @@
 """Shapes, parameters, MACs, memory and receptive fields, by layer and by block."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from ..ir import Layer, Merge, Network, Output, Step, layers_of, steps_of
@@ -52,6 +52,10 @@ class Report:
 
     def field(self, tensor: int) -> ReceptiveField | None:
         return self.reaches[tensor].field(self.network.shapes[tensor], self.network.input_shape)
+
+    def last_local(self, steps: Iterable[Step]) -> Step | None:
+        """The last of `steps` whose positions still read different parts of the input."""
+        return next((step for step in reversed(list(steps)) if self.reaches[step.output].local), None)
 
     def memory(self, batch: int = 1) -> Memory:
         return self._lifetimes.peak(batch)

@@ -13,16 +13,14 @@ from .options import (
     assignments,
     complete_spec,
     data_dir_option,
-    echo_json,
     file_type,
     format_options,
     json_option,
-    require_suffix,
-    show,
     spec_options,
     split_option,
     training_options,
 )
+from .output import echo_json, require_suffix, show
 
 if TYPE_CHECKING:
     from ..runs import RunFolder

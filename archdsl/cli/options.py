@@ -1,8 +1,7 @@
-"""What several commands share."""
+"""The options that several commands share."""
 
 import functools
 import glob
-import json
 import os
 from collections.abc import Callable
 from math import isfinite
@@ -11,8 +10,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import click
 from click.shell_completion import CompletionItem
-
-from ..diagnostics import error
 
 if TYPE_CHECKING:
     from ..elaborate import Program, Sources
@@ -32,10 +29,9 @@ class Choices(NamedTuple):
         return program
 
     def quiet_program(self, spec: "str | Sources") -> "Program":
-        from ..elaborate import elaborate
         from ..runs import program_of
 
-        return (program_of if isinstance(spec, str) else elaborate)(spec, self.expressions(), self.network)  # type: ignore[arg-type]
+        return program_of(spec, self.expressions(), self.network)
 
     def expressions(self) -> dict[str, str]:
         from ..elaborate import Expression
@@ -117,7 +113,7 @@ def training_options(command: Callable[..., None]) -> Callable[..., None]:
             "--data", metavar="NAME_OR_PATH", help="shapes, cifar10, cifar100, svhn, mnist, fashion-mnist or a folder."
         ),
         data_dir_option,
-        option("--epochs", type=count, help="Replaces the recipe's, and rescales its schedule."),
+        option("--epochs", type=count, help="Replaces the recipe's. Its percentages follow."),
         option("--batch", type=count, help="Replaces the recipe's. It is shared among all processes."),
         option("--lr", type=click.FloatRange(0, min_open=True), callback=_finite, help="Replaces the recipe's rate."),
         option("--seed", type=click.IntRange(0), default=0, show_default=True, metavar="N"),
@@ -128,40 +124,3 @@ def training_options(command: Callable[..., None]) -> Callable[..., None]:
         option("--tensorboard", is_flag=True, help="Also log to RUN/tensorboard."),
     ]
     return functools.reduce(lambda inner, add: add(inner), reversed(shared), command)
-
-
-def echo_json(value: object) -> None:
-    click.echo(json.dumps(value))
-
-
-def require_suffix(path: Path | None, formats: tuple[str, ...], option: str) -> str:
-    """The format that `path` asks for; with no path, the first."""
-    kind = path.suffix[1:].lower() if path else formats[0]
-    if kind not in formats:
-        raise click.BadParameter(f"the file must end in one of .{', .'.join(formats)}", param_hint=option)
-    return kind
-
-
-def show(text: str, path: Path | None, is_spec: bool = False) -> None:
-    """Print a result as UTF-8, or save it."""
-    if path:
-        save(path, text.encode(), is_spec)
-    else:
-        click.echo(text.encode(), nl=False)
-
-
-def save(path: Path, content: bytes, is_spec: bool = False) -> None:
-    from ..files import replacing
-
-    if path.suffix == ".arch" and not is_spec:
-        raise error("file", f"{path} names a spec, and this output is not one")
-    try:
-        if path.exists() and not path.is_file():  # a device or a pipe, which must not be replaced
-            path.write_bytes(content)
-            return
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(path.resolve()) as scratch:
-            scratch.write_bytes(content)
-    except OSError as problem:
-        raise error("file", f"can't write {path}: {problem.strerror}") from None
-    click.echo(f"wrote {path}", err=True)

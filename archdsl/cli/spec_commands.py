@@ -11,15 +11,12 @@ from .options import (
     Choices,
     assignments,
     complete_spec,
-    echo_json,
     file_type,
     format_options,
     json_option,
-    require_suffix,
-    save,
-    show,
     spec_options,
 )
+from .output import echo_json, require_suffix, save, show
 from .watch import keep_watching
 
 DIAGRAM_FORMATS = ("svg", "png", "pdf", "dot", "html")

@@ -12,15 +12,13 @@ from .options import (
     Choices,
     complete_spec,
     data_dir_option,
-    echo_json,
     file_type,
     json_option,
-    require_suffix,
-    show,
     spec_options,
     split_option,
     training_options,
 )
+from .output import echo_json, require_suffix, show
 
 device_option = click.option("--device", metavar="D", help="cpu, cuda, cuda:N or mps. [default: the best there is]")
 best_option = click.option("--best", is_flag=True, help="Use the weights that did best on validation, not the last.")
@@ -46,8 +44,9 @@ def train(spec: str | None, data: str | None, resume: str | None, choices: Choic
     elif not (spec and data):
         raise click.UsageError("give a SPEC and --data (try --data shapes), or --resume RUN")
     from .. import api
-    from ..training.hardware import leads, tune_process
-    from ..training.loop import Stopped
+    from ..training.hardware import tune_process
+    from ..training.stopping import Stopped
+    from ..training.team import leads
 
     tune_process()
     try:
@@ -79,9 +78,10 @@ def eval_(run_folder: str, confusion: Path | None, as_json: bool, **options: Any
     require_suffix(confusion, PLOT_FORMATS, "--confusion")
     from ..emit.table import aligned
     from ..plots.confusion import draw_confusion
-    from ..training.hardware import leads, tune_process
+    from ..training.hardware import tune_process
     from ..training.inference import evaluate
     from ..training.run import Run
+    from ..training.team import leads
 
     tune_process()
     run = Run.open(run_folder)
@@ -186,7 +186,7 @@ def bench(
 def import_(source: str, input_size: str | None, output: Path | None) -> None:
     """Turn a PyTorch model into a spec. MODEL is torchvision:NAME, timm:NAME or FILE.py:CLASS."""
     from ..diagnostics import error
-    from ..elaborate.program import input_shapes
+    from ..elaborate.inputs import input_shapes
 
     if output and output.exists():
         raise error(

@@ -10,7 +10,7 @@ import numpy as np
 from ..diagnostics import error, suggest
 from ..files import cache_folder
 from .downloads import READERS, read_official
-from .folders import SPLITS, read_folder
+from .folders import SPLITS, images_in, read_folder
 from .samples import TEST, TRAIN, VALIDATION, DataSet, Entry, Samples
 from .shapes import shapes
 
@@ -22,11 +22,25 @@ def name_of(data: Any) -> str:
     return Path(os.path.abspath(data)).name if isinstance(data, str | os.PathLike) else "dataset"
 
 
+def _home(data_dir: str | os.PathLike[str] | None) -> Path:
+    return Path(data_dir or os.environ.get("ARCHDSL_DATA") or cache_folder("data")).expanduser().absolute()
+
+
+def require_one_meaning(data: Any, data_dir: str | os.PathLike[str] | None) -> None:
+    """A folder of the user's own may have the name of a data set."""
+    if data_dir or not (isinstance(data, str) and data in NAMES and os.path.isdir(data)):
+        return
+    is_the_same = data in READERS and Path(data).resolve() == (_home(None) / data).resolve()
+    if not is_the_same and any(path.parent != Path(data) for path in images_in(Path(data))):
+        hint = f"write ./{data} for the folder; for the data set, give --data-dir"
+        raise error("data", f"{data} is both a data set's name and a folder of images here", hint=hint)
+
+
 def open_data(data: Any, data_dir: str | os.PathLike[str] | None = None, splits: tuple[str, ...] = ()) -> DataSet:
     """`data` is a name, a folder, or torch Datasets. `splits` names any that are read only on request."""
     if not isinstance(data, str | os.PathLike):
         return _from_datasets(data)
-    home = Path(data_dir or os.environ.get("ARCHDSL_DATA") or cache_folder("data")).expanduser().absolute()
+    home = _home(data_dir)
     if data == "shapes":
         return shapes()
     if data in READERS:

@@ -1,42 +1,15 @@
 """A file's declarations, and the files that it imports."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
-from ..diagnostics import ArchError, Diagnostic, Source, error, suggest
+from ..diagnostics import ArchError, Source, error, suggest
 from ..ir.recipe import PARTS
 from ..syntax import Node, parse_file, string_value
-from .budget import LimitError
 from .expressions import Evaluator
+from .findings import Findings
 from .sources import Sources
 from .values import BROKEN, Argument, Definition, Partial, Scope, is_step, show
-
-MAX_DIAGNOSTICS = 50
-
-
-class Findings:
-    """The diagnostics so far: one of each code at each place, however often a loop passes it."""
-
-    def __init__(self) -> None:
-        self.found: dict[Any, Diagnostic] = {}
-
-    def add(self, diagnostic: Diagnostic) -> None:
-        self.found.setdefault((diagnostic.code, diagnostic.span or diagnostic.message), diagnostic)
-        if diagnostic.severity == "error" and len(self.found) >= MAX_DIAGNOSTICS:
-            raise LimitError
-
-    @contextmanager
-    def collecting(self) -> Iterator[None]:
-        """Record an error and go on."""
-        try:
-            yield
-        except LimitError:
-            raise
-        except ArchError as problem:
-            for diagnostic in problem.diagnostics:
-                self.add(diagnostic)
 
 
 class Modules:

@@ -1,7 +1,7 @@
 """The whole of elaboration: a spec and the user's overrides in, a network and its recipe out."""
 
-from bisect import bisect_left
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from itertools import islice
 from os import PathLike
 from typing import Any, NamedTuple
 
@@ -12,11 +12,14 @@ from ..ops.code import HELPERS, RESERVED, is_plain_name
 from ..syntax import parse_expression
 from .budget import LimitError
 from .expressions import Evaluator
-from .modules import Findings, Modules
+from .findings import MAX_DIAGNOSTICS, Findings
+from .inputs import inputs_of, misordered, smallest_input
+from .modules import Modules
+from .names import undefined_names
 from .recipes import make_part, setting_called, with_setting
 from .sources import Sources
 from .steps import Builder
-from .values import BROKEN, AlreadyReportedError, Argument, Definition, Scope, match_arguments, show
+from .values import BROKEN, AlreadyReportedError, Argument, Definition, Scope, match_arguments
 
 RECIPE_PREFIX = "train."
 # Finding the smallest input takes up to 30 more passes, which only a spec of ordinary size gets.
@@ -62,24 +65,10 @@ def elaborate(
         return work.program
     found = work.diagnostics
     if work.is_too_small() and work.input and work.evaluator.budget.work < MOST_WORK_TO_SEARCH:
-        smallest = _smallest_input(work.input, lambda dims: not attempt({"input": dims}).is_too_small())
+        smallest = smallest_input(work.input, lambda dims: not attempt({"input": dims}).is_too_small())
         hint = smallest and f"the smallest input that works is {smallest}"
         found = tuple(each._replace(hint=hint or each.hint) if each.code == "too-small" else each for each in found)
     raise ArchError(*found)
-
-
-def _smallest_input(shape: Shape, works: Callable[[tuple[int, ...]], bool]) -> Shape | None:
-    """`shape` with each side raised to the least that works, found by doubling and then halving."""
-
-    def raised(side: int) -> tuple[int, ...]:
-        return shape.dims[0], *(max(side, length) for length in shape.size)
-
-    least = min(shape.size, default=1)
-    enough = next((least << doublings for doublings in range(1, 11) if works(raised(least << doublings))), None)
-    if enough is None:
-        return None
-    sides = range(enough // 2 + 1, enough)
-    return Shape.of_maps(*raised(sides.start + bisect_left(sides, True, key=lambda side: works(raised(side)))))
 
 
 class _Elaboration:
@@ -117,6 +106,8 @@ class _Elaboration:
         assumed: Mapping[str, Any],
     ) -> Program:
         main = self.modules.load(self.sources.main)
+        if not (name or self.modules.networks[main.source.name]):
+            self._warn_of_names(main)
         definition = self._choose(main, name)
         if not is_plain_name(definition.name) or definition.name in RESERVED or definition.name in HELPERS:
             message = f"the generated PyTorch code can't have a class called {definition.name!r}"
@@ -152,18 +143,20 @@ class _Elaboration:
             definition.parameters.get("input"),
         )
         span = given_at.span if given_at else definition.scope.span(default)
-        inputs = _inputs(inner.names["input"], span)
-        for dims, _ in inputs.values():
-            if len(dims) == 3 and dims[0] == dims[1] > 4 and dims[2] in (1, 3):
-                message = f"channels come first, so this is {dims[0]} maps of {dims[1]}x{dims[2]}"
-                self.findings.add(
-                    Diagnostic("input", message, span, f"did you mean {dims[2]}x{dims[0]}x{dims[1]}?", "warning")
-                )
+        inputs = inputs_of(inner.names["input"], span)
+        for warning in misordered(inputs, span):
+            self.findings.add(warning)
         self.input = inputs.get("x") if len(inputs) == 1 else None
         network = Builder(self.evaluator, self.findings, inputs).network(definition, inner)
         if recipe is None:
             raise AlreadyReportedError
+        self._warn_of_names(main)
         return Program(network, recipe, inner.names, self.overrides, tuple(self.findings.found.values()), self.sources)
+
+    def _warn_of_names(self, main: Scope) -> None:
+        if all(found.severity != "error" for found in self.findings.found.values()):
+            for warning in islice(undefined_names(main, Evaluator()), MAX_DIAGNOSTICS):
+                self.findings.add(warning)
 
     def _choose(self, main: Scope, name: str | None) -> Definition:
         declared = self.modules.networks[main.source.name]
@@ -235,27 +228,3 @@ def _from_python(value: Any) -> Any:
         return value
     hint = 'name an op or a block by its text, as in unit="FeaPro1"'
     raise error("type", f"a spec can't take a Python {type(value).__name__}", hint=hint)
-
-
-def input_shapes(text: str) -> dict[str, tuple[int, ...]]:
-    """The shapes that the text of `--input` means."""
-    source = Source("<input>", text)
-    value = Evaluator().evaluate(parse_expression(source), Scope(source))
-    return {name: shape.dims for name, shape in _inputs(value, Span(source, 0, len(text))).items()}
-
-
-def _inputs(value: Any, span: Span) -> dict[str, Shape]:
-    if not (type(value) is dict and len(value) > 1):
-        return {"x": _input_shape(value, span)}
-    for name in value:
-        if not (type(name) is str and is_plain_name(name)) or name in RESERVED - {"x"} or name in HELPERS:
-            raise error("input", f"{show(name)} can't name an input, as it isn't free to name a Python argument", span)
-    return {name: _input_shape(size, span) for name, size in value.items()}
-
-
-def _input_shape(value: Any, span: Span) -> Shape:
-    dims = (value,) if type(value) is int else value
-    if not (type(dims) is tuple and 1 <= len(dims) <= 4 and all(type(dim) is int and dim > 0 for dim in dims)):
-        message = f"input must be channels and up to 3 spatial sizes, but got {show(value)}"
-        raise error("input", message, span, "write it like 3x32x32, without the batch axis")
-    return Shape.of_maps(*dims)

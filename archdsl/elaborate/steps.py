@@ -11,8 +11,8 @@ from ..ops.arguments import SCHEMES, rule_of
 from ..syntax import Node
 from .budget import MAX_VALUES, STEP_COST, LimitError, over_limit
 from .expressions import Evaluator
+from .findings import Findings
 from .labels import LonePlace, Namespace, Place, check_label
-from .modules import Findings
 from .operators import items_of
 from .values import (
     BROKEN,

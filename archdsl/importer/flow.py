@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from ..diagnostics import ArchError
 from ..ir import Shape
 from ..ops import OPS
+from .tracing import BATCH
 
 
 class Frame(NamedTuple):
@@ -46,6 +47,10 @@ class Flow:
     # Where the model has a tensor's batch axis, if not first, as attention has it between a permute and an unbind.
     batch_dims: dict[int, int] = field(default_factory=dict)
     stack: tuple[Frame, ...] = ()  # of the op that is being converted
+
+    def traced_shape(self, tensor: int) -> tuple[int, ...]:
+        dims, batch = self.shapes[tensor].dims, self.batch_dims.get(tensor, 0)
+        return (*dims[:batch], BATCH, *dims[batch:])
 
     def add(self, op: str, *inputs: int | Stored, path: str | None = None, **arguments: Any) -> int:
         """Append an op, and return its output."""

@@ -8,6 +8,7 @@ from torch import nn
 
 from ..diagnostics import error, suggest
 from ..extras import require
+from ..hubs import torchvision_weights
 
 
 def named_model(source: str) -> tuple[nn.Module, tuple[int, ...] | None]:
@@ -16,11 +17,7 @@ def named_model(source: str) -> tuple[nn.Module, tuple[int, ...] | None]:
     if place == "torchvision":
         from torchvision import models
 
-        if name not in models.list_models(models):
-            raise error(
-                "import", f"torchvision has no classifier {name!r}", hint=suggest(name, models.list_models(models))
-            )
-        side = models.get_model_weights(name).DEFAULT.transforms().crop_size[0]
+        side = torchvision_weights(name, "import").transforms().crop_size[0]
         # These two warn about their slow initialisation unless told what to do. A ViT is built for 224 pixels.
         options = {"init_weights": False} if name in ("googlenet", "inception_v3") else {}
         model = models.get_model(name, **options)

@@ -6,9 +6,11 @@ from inspect import Parameter
 from itertools import chain, groupby
 from typing import Any
 
+from ..elaborate.expressions import TENSOR_FACTS
 from ..elaborate.operators import BUILTINS
 from ..ops import OPS
 from ..ops.code import HELPERS, RESERVED, float_text, fresh_name, is_plain_name
+from ..syntax import KEYWORDS
 from .flow import Flow
 from .lines import Argument, Line, Lines, Name, quoted
 from .nesting import Scope
@@ -22,22 +24,7 @@ SHORT_NAMES = {
     "shape": "dims",
     "size": "side",
 }
-TAKEN = {
-    *OPS,
-    *BUILTINS,
-    "channels",
-    "shape",
-    "size",
-    "input",
-    "output",
-    "let",
-    "init",
-    "repeat",
-    "reuse",
-    "expect",
-    "for",
-    "if",
-}
+TAKEN = {*OPS, *BUILTINS, *KEYWORDS, *TENSOR_FACTS, "input"}
 
 
 def _value(value: Any) -> str:

@@ -1,6 +1,6 @@
 """A network as nested steps. Tensors are numbered, and `Network.shapes` gives the shape of each."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from pydantic import InstanceOf
@@ -104,3 +104,14 @@ def walk(step: Step) -> Iterator[Step]:
 
 def layers_of(step: Step) -> Iterator[Layer]:
     return (inner for inner in walk(step) if type(inner) is Layer)
+
+
+def unused_layers(network: Network, outputs: Iterable[int]) -> list[Layer]:
+    """The layers that none of `outputs` depends on, in execution order."""
+    needed, unused = set(outputs), []
+    for layer in reversed(list(layers_of(network.body))):
+        if layer.output in needed:
+            needed.update(layer.inputs)
+        else:
+            unused.append(layer)
+    return unused[::-1]

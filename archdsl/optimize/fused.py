@@ -114,9 +114,8 @@ def _project(
     affine = _norm_weights(norm, channels, first)
     weights = _weights(conv, conv.out_channels, channels, first) if conv else (None, None)
     if not torch.is_grad_enabled():
-        return kernels_for(first).project(run.pieces, run.table(norm, *affine), stages, *weights), new[
-            0
-        ] if passes else None
+        y = kernels_for(first).project(run.pieces, run.table(norm, *affine), stages, *weights)
+        return y, new[0] if passes else None
     y, x, run.token = functions.Normalize.apply(
         (run, norm, stages, goes_on, passes), run.token, *affine, *weights, *new
     )

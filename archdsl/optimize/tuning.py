@@ -13,6 +13,7 @@ from typing import Any
 import torch
 
 from ..files import cache_folder, write_text
+from ..runtime import joined
 
 Trials = Mapping[str, Callable[[], object]]
 
@@ -109,11 +110,6 @@ def power_of_two(count: int) -> int:
 def precision(device: torch.device) -> str:
     kind = device.type
     return str(torch.get_autocast_dtype(kind)).removeprefix("torch.") if torch.is_autocast_enabled(kind) else "float32"
-
-
-def joined(outputs: Any) -> torch.Tensor:
-    """A module's output, or all its outputs as one tensor."""
-    return torch.cat([y.flatten() for y in outputs.values()]) if isinstance(outputs, dict) else outputs
 
 
 def with_backward(forward: Callable[[], Any], inputs: list[torch.Tensor]) -> Callable[[], object]:

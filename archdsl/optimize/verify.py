@@ -5,8 +5,8 @@ import copy
 import torch
 from torch import Tensor, nn
 
+from ..runtime import joined
 from .module import fast_path_of
-from .tuning import joined
 
 # Relative errors. Rounding flips a few ReLUs, which moves gradients far more than outputs; a fault moves both by more.
 TOLERANCES = {"outputs": 1e-2, "gradients": 1e-1, "running statistics": 1e-2}

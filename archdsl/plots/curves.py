@@ -10,31 +10,32 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from ..runs.comparison import Spread, measured
-from .figures import drawing, legend_below
+from .figures import colour_of, drawing, legend_below
 
 History = list[dict[str, float]]
-SPLIT_LINES: dict[str, Any] = {"train": ":", "val": "--", "test": "-"}
+SPLIT_LINES: dict[str, Any] = {"train": (":", "."), "val": ("--", "x"), "test": ("-", "s")}
 MARKED_EPOCHS = 30  # more dots than this would merge
 
 
 def draw_curves(variants: Mapping[str, Sequence[History]], path: str | PathLike[str]) -> None:
     """For each name, the mean of its histories in a band of one standard deviation."""
     is_alone = len(variants) == 1
-    with drawing(path, 9, 3.6 + 0.11 * len(variants)) as figure:
-        legend = {name: Line2D([], [], color=f"C{index}") for index, name in enumerate(variants) if not is_alone}
+    with drawing(path, 9, 3.6) as figure:
+        legend = {name: Line2D([], [], color=colour_of(index)) for index, name in enumerate(variants) if not is_alone}
         for axes, quantity in zip(figure.subplots(1, 2), ("loss", "error"), strict=True):
             for index, histories in enumerate(variants.values()):
-                for position, (split, line) in enumerate(SPLIT_LINES.items()):
+                for position, (split, (line, marker)) in enumerate(SPLIT_LINES.items()):
                     if not (points := _points(histories, f"{split}_{quantity}")):
                         continue
                     epochs, means, deviations = np.array(points).T
-                    colour = f"C{position if is_alone else index}"
-                    axes.plot(epochs, means, line, color=colour, marker="." * (len(points) <= MARKED_EPOCHS))
+                    colour = colour_of(position if is_alone else index)
+                    style = {"linestyle": line, "marker": marker * (len(points) <= MARKED_EPOCHS), "markersize": 3.5}
+                    axes.plot(epochs, means, color=colour, **style)
                     if deviations.any():
                         axes.fill_between(
                             epochs, means - deviations, means + deviations, color=colour, alpha=0.15, lw=0
                         )
-                    legend[split] = Line2D([], [], linestyle=line, color=colour if is_alone else "black")
+                    legend[split] = Line2D([], [], color=colour if is_alone else "black", **style)
             axes.set(xlabel="epoch", ylabel=quantity)
             axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
             axes.grid()

@@ -6,7 +6,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from matplotlib import rc_context
+from matplotlib import colormaps, rc_context
 from matplotlib.figure import Figure
 
 from ..diagnostics import error
@@ -26,8 +26,16 @@ def drawing(path: str | PathLike[str], width: float, height: float) -> Iterator[
             figure.savefig(scratch, format=kind, dpi=120)
 
 
+def colour_of(index: int) -> Any:
+    """matplotlib's ten colours, and then their lighter shades."""
+    return colormaps["tab20"](2 * (index % 10) + index // 10 % 2)
+
+
 def legend_below(figure: Figure, entries: Mapping[str, Any]) -> None:
-    """In as many columns as fit."""
-    columns = int(figure.get_figwidth() / (0.7 + 0.075 * max(map(len, entries))))
+    """In as many columns as fit. The figure grows to hold it."""
+    column_width = 0.7 + 0.072 * max(map(len, entries))
+    columns = max(1, int(figure.get_figwidth() / column_width))
+    rows = -(-len(entries) // columns)
+    figure.set_size_inches(max(figure.get_figwidth(), column_width), figure.get_figheight() + 0.2 * rows)
     names = [f" {name}" for name in entries]  # matplotlib would drop one that starts with an underscore
-    figure.legend(entries.values(), names, loc="outside lower center", ncols=max(1, columns), fontsize=9)
+    figure.legend(entries.values(), names, loc="outside lower center", ncols=columns, fontsize=9)

@@ -11,7 +11,7 @@ from ..runs import RunFolder
 from ..runs.comparison import DATA, NETWORK, Variant, variants_of
 from ..runs.results import Comparison
 from .curves import draw_curves
-from .figures import drawing, legend_below
+from .figures import colour_of, drawing, legend_below
 
 COSTS: dict[str, Callable[[Variant], float]] = {
     "parameters": lambda variant: variant.design.report.parameters,
@@ -54,13 +54,15 @@ def _draw_results(variants: list[Variant], path: str | PathLike[str], x: str, y:
         others = {name: text for name, text in variant.labels.items() if name != along}
         series.setdefault(_name(others), []).append((place, variant))
     is_numeric = type(places[0]) is not str
-    with drawing(path, 6.5, 4.2 + 0.15 * len(series)) as figure:
+    with drawing(path, 6.5, 4.2) as figure:
         axes, legend = figure.subplots(), {}
-        for name, points in series.items():
+        for index, (name, points) in enumerate(series.items()):
             points.sort(key=lambda point: is_numeric and point[0])
             means, deviations = zip(*(variant.result(y) or () for _, variant in points), strict=True)
             bars = [sd or 0 for sd in deviations] if any(deviations) else None
-            legend[name] = axes.errorbar([at for at, _ in points], means, bars, fmt="o" + "-" * is_numeric, capsize=3)
+            legend[name] = axes.errorbar(
+                [at for at, _ in points], means, bars, fmt="o" + "-" * is_numeric, capsize=3, color=colour_of(index)
+            )
             for (at, variant), mean in zip(points, means, strict=True) if x in COSTS and along else ():
                 note = _name({along: variant.labels[along]})
                 axes.annotate(note, (at, mean), (5, 5), textcoords="offset points", fontsize=8)

@@ -10,7 +10,8 @@ from torch import Tensor, nn
 from ..data.augment import Pipeline
 from ..data.store import Store
 from ..runtime import main_output
-from .hardware import Team, autocast
+from .hardware import autocast
+from .team import Team
 
 
 class Scores(NamedTuple):

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from ..data.catalog import name_of, open_data
+from ..data.catalog import name_of, open_data, require_one_meaning
 from ..data.images import Header
 from ..data.samples import TEST, TRAIN, VALIDATION, DataSet
 from ..data.splits import for_training
@@ -53,6 +53,7 @@ class Request:
             raise error("argument", f"the seed must be a whole number of 0 or more, but got {self.seed!r}")
         if self.reset and not self.pretrained:
             raise error("argument", "--reset picks layers to leave out of --pretrained, which is not given")
+        require_one_meaning(self.data, self.data_dir)
         if self.tensorboard:
             require("tensorboard", "tensorboard", "TensorBoard")
 

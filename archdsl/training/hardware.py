@@ -1,8 +1,7 @@
-"""The device, the precision, and the other processes of a `torchrun`."""
+"""The device, its precision and its memory."""
 
 import copy
 import ctypes
-import importlib
 import os
 import platform
 from collections.abc import Iterator
@@ -11,7 +10,6 @@ from functools import partial
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
 
 from ..diagnostics import error, suggest
@@ -21,11 +19,6 @@ PRECISIONS = {"float32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.fl
 SPELLINGS = {"fp32": "float32", "bfloat16": "bf16", "float16": "fp16"}
 # On a CPU, bf16 must gain this much to be worth its rounding.
 BF16_MARGIN = 1.15
-
-
-def leads() -> bool:
-    """Whether this is the first process of a `torchrun`, or the only one."""
-    return os.environ.get("RANK", "0") == "0"
 
 
 def every_device() -> list[str]:
@@ -112,51 +105,3 @@ def advising_on_memory(batch: int) -> Iterator[None]:
             raise
         hint = f"try --batch {batch // 2}, or keep the batch and split it with --set train.accumulate=2"
         raise error("memory", f"out of memory with a batch of {batch}", hint=hint if batch > 1 else None) from None
-
-
-class Team:
-    """This process among those that `torchrun` started, or alone."""
-
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
-        self._owns_group = int(os.environ.get("WORLD_SIZE", 1)) > 1 and not dist.is_initialized()
-        if self._owns_group:
-            # Imported later, it would keep the group alive in its default arguments, and the group's threads with it.
-            importlib.import_module("torch.distributed.nn")
-            dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
-        is_joined = dist.is_available() and dist.is_initialized()
-        self.rank, self.size = (dist.get_rank(), dist.get_world_size()) if is_joined else (0, 1)
-        self.leads = self.rank == 0
-        # Capturing DistributedDataParallel needs NCCL settings that torchrun overrides.
-        self.can_capture = device.type == "cuda" and self.size == 1
-
-    def __enter__(self) -> "Team":
-        return self
-
-    def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
-        if kind is None:
-            self.wait()
-        if self._owns_group:
-            dist.destroy_process_group()
-
-    def wait(self) -> None:
-        """torchrun kills all when one exits badly, as Gloo may if Python ends just after a collective on tensors."""
-        if self.size > 1:
-            dist.barrier()
-
-    def total(self, tensor: Tensor) -> Tensor:
-        if self.size > 1:
-            tensor = tensor.clone()
-            dist.all_reduce(tensor)
-        return tensor
-
-    def from_leader(self, value: Any) -> Any:
-        box = [value]
-        if self.size > 1:
-            dist.broadcast_object_list(box)
-        return box[0]
-
-    def share_buffers(self, model: nn.Module) -> None:
-        """Each process has its own running statistics. The leader's are the ones that count."""
-        for buffer in model.buffers() if self.size > 1 else ():
-            dist.broadcast(buffer, 0)

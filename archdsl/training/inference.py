@@ -23,9 +23,10 @@ from ..optimize import optimized
 from ..runtime import build
 from .evaluation import Scorer, Scores
 from .fitting import Request, fitted, implied_input, preprocess, takes_one_image, unfitted
-from .hardware import Team, advising_on_memory, choose_device
+from .hardware import advising_on_memory, choose_device
 from .launch import data_of, seeded
 from .run import Run
+from .team import Team
 
 # For fewer images, loading the kernels takes longer than they save.
 WORTH_OPTIMIZING = 500

@@ -11,26 +11,26 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..analysis.advice import unused_layers
 from ..data.augment import Pipeline
-from ..data.catalog import NAMES, open_data
+from ..data.catalog import NAMES, open_data, require_one_meaning
 from ..data.samples import TRAIN, DataSet
 from ..data.splits import with_held_out
 from ..data.store import Store
 from ..diagnostics import error
 from ..elaborate import Program
-from ..ir import layers_of
+from ..ir import layers_of, unused_layers
 from ..ir.recipe import Preprocessing, Recipe
 from ..optimize import disagreement, fast_path_of, optimized
 from ..runs.folder import Record, require_free, stored_specs
 from ..runtime import build
 from . import pretrained
 from .fitting import Look, Request, look_at, preprocess, settle, stores_of
-from .hardware import Team, advising_on_memory, best_precision, choose_device, leads
+from .hardware import advising_on_memory, best_precision, choose_device
 from .loop import Trainer
 from .optimizer import enter_training, freeze, require_labels
 from .progress import Display
 from .run import Run, locked
+from .team import Team, leads
 
 CHECKED_IMAGES = 16  # the plain path is slow, and may need far more memory than the fast one
 COPIES_TO_TRAIN = 4  # the weights, their gradients, the optimiser's state and a copy to check the fast path on
@@ -119,6 +119,7 @@ def data_of(run: Run, data: Any, data_dir: Any) -> DataSet:
     record = run.record
     if data is None and record.data is None:
         raise error("data", f"{run.folder} was trained on torch Datasets, so the data must be given again")
+    require_one_meaning(data, data_dir)
     return open_data(record.data if data is None else data, data_dir or record.data_dir, record.recipe.splits)
 
 

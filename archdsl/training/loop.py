@@ -1,11 +1,8 @@
-"""The training loop: epochs, checkpoints, and stopping cleanly."""
+"""The training loop: its epochs and checkpoints."""
 
 import json
 import signal
-import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from math import isfinite
 from typing import Any
 
@@ -24,25 +21,18 @@ from ..optimize.replay import Captured
 from ..runs.folder import BEST, CHECKPOINT, WEIGHTS
 from .averaging import Average
 from .evaluation import Scorer
-from .hardware import Team
 from .optimizer import Optimizer, enter_training, rate_factor
 from .progress import Display
 from .run import Run, load_tensors, save_tensors
 from .step import Step
+from .stopping import Signals, Stopped
+from .team import Team
 
 SAVE_SECONDS = 600  # inside a long epoch
 # Saving waits until training has run this many times as long as the last save took, which matters for short epochs.
 SAVE_RATIO = 20
 # A GPU runs ahead of Python, and looking at the loss makes Python wait for it.
 GPU_STEPS_BETWEEN_CHECKS = 50
-
-
-class Stopped(KeyboardInterrupt):
-    """A signal stopped the run, after it was saved."""
-
-    def __init__(self, run: Run, number: int) -> None:
-        super().__init__(f"stopped and saved; carry on with: archdsl train --resume {run.folder}")
-        self.number = number
 
 
 def batch_sizes(samples: int, batch: int, least: int) -> list[int]:
@@ -74,11 +64,11 @@ class Trainer:
         self.steps = recipe.epochs * len(self.sizes)
         self.step, self.seconds = 0, 0.0  # the seconds are those of this epoch
         self.history: list[dict[str, float]] = []
-        self.signal = 0
+        self.signals = Signals()
         self.saved_at, self.save_seconds = time.perf_counter(), 0.0
 
     def train(self) -> None:
-        with self._catching_signals(), self.display.bar:
+        with self.signals.put_off(self.team.size == 1), self.display.bar:
             while self.step < self.steps:
                 self._epoch()
 
@@ -119,7 +109,7 @@ class Trainer:
 
     def _totals(self, due: bool = False) -> list[float]:
         """The epoch's loss and right answers so far, whether a save is due, and any signal: over all processes."""
-        flags = torch.tensor([due and self.team.leads, bool(self.signal)], device=self.team.device)
+        flags = torch.tensor([due and self.team.leads, bool(self.signals.number)], device=self.team.device)
         totals = self.team.total(torch.cat([self.eager.totals, flags])).tolist()
         if not isfinite(totals[0]):
             raise self._diverged()
@@ -177,7 +167,7 @@ class Trainer:
         if is_due or is_signalled:
             self.save((loss, right))
         if is_signalled and self.step < self.steps:
-            raise Stopped(self.run, self.signal or signal.SIGTERM)
+            raise Stopped(self.run, self.signals.number or signal.SIGTERM)
 
     def _parts(self) -> dict[str, dict[str, Tensor]]:
         average = self.average.model.state_dict() if self.average else {}
@@ -221,21 +211,3 @@ class Trainer:
         self.step, self.seconds, self.history = state["step"], state["seconds"], state["history"]
         self.eager.totals += torch.tensor(state["totals"], device=self.team.device) * self.team.leads
         tuning.restore(state["plans"], self.team.device)
-
-    @contextmanager
-    def _catching_signals(self) -> Iterator[None]:
-        """Put a stop off until the step is over. A second Ctrl-C doesn't wait."""
-
-        def note(number: int, frame: Any) -> None:
-            # Under torchrun, one Ctrl-C arrives twice: from the terminal and from the launcher.
-            if self.signal and number == signal.SIGINT and self.team.size == 1:
-                raise KeyboardInterrupt
-            self.signal = number
-
-        is_main = threading.current_thread() is threading.main_thread()
-        before = {number: signal.signal(number, note) for number in (signal.SIGINT, signal.SIGTERM) if is_main}
-        try:
-            yield
-        finally:
-            for number, handler in before.items():
-                signal.signal(number, handler)

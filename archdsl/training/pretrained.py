@@ -9,8 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from ..data.downloads import timing_out
-from ..diagnostics import error, suggest
+from ..diagnostics import error
 from ..extras import require
+from ..hubs import torchvision_weights
 from ..ir.recipe import CenterCrop, Preprocessing
 from .optimizer import is_under, require_labels
 from .run import Run, load_tensors
@@ -45,11 +46,7 @@ def fetch(source: str) -> Pretrained:
 def _torchvision(name: str) -> Pretrained:
     from torchvision import models
 
-    if name not in models.list_models(models):
-        raise error(
-            "weights", f"torchvision has no classifier {name!r}", hint=suggest(name, models.list_models(models))
-        )
-    weights = models.get_model_weights(name).DEFAULT
+    weights = torchvision_weights(name, "weights")
     own = weights.transforms()
     fit = CenterCrop(fraction=own.crop_size[0] / own.resize_size[0], interpolation=own.interpolation.value)
     preprocessing = Preprocessing(input=(3, own.crop_size[0], own.crop_size[0]), fit=fit, mean=own.mean, std=own.std)

@@ -10,8 +10,9 @@ from torch.nn.parallel import DistributedDataParallel
 from ..data.augment import Batch, Pipeline
 from ..ir.recipe import Recipe
 from ..runtime import main_output
-from .hardware import Team, autocast
+from .hardware import autocast
 from .optimizer import Optimizer
+from .team import Team
 
 
 class Step:
@@ -27,14 +28,8 @@ class Step:
         team: Team,
         side_weights: dict[str, float],
     ) -> None:
-        self.optimizer, self.pipeline, self.recipe, self.precision, self.team = (
-            optimizer,
-            pipeline,
-            recipe,
-            precision,
-            team,
-        )
-        self.side_weights = side_weights
+        self.optimizer, self.pipeline, self.recipe = optimizer, pipeline, recipe
+        self.precision, self.team, self.side_weights = precision, team, side_weights
         self.model = DistributedDataParallel(model) if team.size > 1 else model
         self.scaler = torch.amp.GradScaler(team.device.type, enabled=precision == "fp16")
         self.totals = torch.zeros(2, device=team.device)  # the loss and the right answers, summed over samples

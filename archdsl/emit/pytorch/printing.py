@@ -1,7 +1,6 @@
 """Python text for values and calls, laid out as a formatter would."""
 
 from collections.abc import Callable, Mapping
-from itertools import pairwise
 from math import inf
 from typing import Any, NamedTuple
 
@@ -116,7 +115,7 @@ def _stride(first: Text, second: Text) -> tuple[int, int] | None:
 
 def _loop(run: list[Text], index: int, step: int) -> Text:
     first = run[0]
-    comment = next((b.comment for _, b in reversed(list(pairwise(run))) if b.comment), first.comment)
+    comment = next((item.comment for item in reversed(run) if item.comment), "")
     if not step:
         return Text(f"*[{first.flat()} for _ in range({len(run)})]", comment=comment)
     arguments = list(first.items or ())

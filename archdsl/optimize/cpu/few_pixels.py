@@ -9,7 +9,7 @@ from torch import Tensor
 from .ahead import clear, new_queue, want
 from .launch import Floats, Kernel, call, scratch, share, workers_for
 from .matmul import matmul
-from .simd import LANES, at, given, splat, store
+from .simd import LANES, at, given, in_whole_vectors, splat, store
 
 MOST_PIXELS = 4 * LANES
 OUTPUTS_AT_ONCE = 8
@@ -35,7 +35,7 @@ def _convolve(
     memory: Floats,
     memory_each: int,
 ) -> None:
-    depth, pitch = side * side * inputs, (pixels + LANES - 1) // LANES * LANES
+    depth, pitch = side * side * inputs, in_whole_vectors(pixels)
     patches = at(memory, worker * memory_each)
     products, queue = at(patches, depth * pitch), new_queue()
     for index in range(0, depth * pitch, LANES):
@@ -68,7 +68,7 @@ def forward(x: Tensor, weight: Tensor, scale: Tensor | None, bias: Tensor | None
     outputs, _, side, _ = weight.shape
     pixels, workers = images * height * width, workers_for(weight.numel())
     y = torch.empty((images, outputs, height, width), dtype=x.dtype, device="cpu", memory_format=torch.channels_last)
-    each = (side * side * inputs + OUTPUTS_AT_ONCE) * -(-pixels // LANES) * LANES
+    each = (side * side * inputs + OUTPUTS_AT_ONCE) * in_whole_vectors.py_func(pixels)
     sizes = pixels, height, width, inputs, outputs, side
     _convolve(workers, matmul.address, x, weight, scale, bias, relu, y, *sizes, scratch(workers * each), each)
     return y

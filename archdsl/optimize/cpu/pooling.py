@@ -9,7 +9,19 @@ from torch import Tensor
 from ...ops import Window
 from .ahead import STREAM
 from .launch import Bytes, Floats, Kernel, share, workers_for
-from .simd import LANES, given, load, load_bytes, prefetch, splat, store, store_bytes, where_above, where_equal
+from .simd import (
+    LANES,
+    given,
+    in_whole_vectors,
+    load,
+    load_bytes,
+    prefetch,
+    splat,
+    store,
+    store_bytes,
+    where_above,
+    where_equal,
+)
 
 
 @cache
@@ -30,7 +42,7 @@ def _kernels(side: int, stride: int, before: int) -> tuple[Kernel, Kernel]:
         down: int,
         across: int,
     ) -> None:
-        pitch = (channels + LANES - 1) // LANES * LANES
+        pitch = in_whole_vectors(channels)
         first, last = share(images * down, worker, workers)
         for line in range(first, last):
             image, top = line // down, line % down * stride - before
@@ -66,7 +78,7 @@ def _kernels(side: int, stride: int, before: int) -> tuple[Kernel, Kernel]:
         down: int,
         across: int,
     ) -> None:
-        pitch, zero = (channels + LANES - 1) // LANES * LANES, splat(0.0)
+        pitch, zero = in_whole_vectors(channels), splat(0.0)
         first, last = share(images * height, worker, workers)
         for line in range(first, last):
             image, row = line // height, line % height + before
@@ -97,7 +109,7 @@ def forward(x: Tensor, window: Window, remembers: bool) -> tuple[Tensor, Tensor 
     images, channels, height, width = x.shape
     down, across = ((n + window.before + window.after - window.extent) // window.stride + 1 for n in (height, width))
     y = torch.empty((images, channels, down, across), dtype=x.dtype, device="cpu", memory_format=torch.channels_last)
-    padded = images * down * across * -(-channels // LANES) * LANES
+    padded = images * down * across * in_whole_vectors.py_func(channels)
     winners = x.new_empty(padded, dtype=torch.uint8) if remembers else None
     _kernels(*window[:3])[0](workers_for(x.numel()), x, y, winners, *x.shape, down, across)
     return y, winners

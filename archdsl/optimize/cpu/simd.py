@@ -14,6 +14,8 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
+from .launch import inlined
+
 LANES = 16
 WORD, INT, FLOAT = ir.IntType(64), ir.IntType(32), ir.FloatType()
 VECTOR = ir.VectorType(FLOAT, LANES)
@@ -85,6 +87,11 @@ def define(result: Any, kinds: list[Any], body: Callable[..., Any]) -> Any:
         return cgutils.pack_array(builder, value) if isinstance(value, list) else value
 
     return result(*(types.int64 if type(kind) is types.Integer else kind for kind in kinds)), generate
+
+
+@inlined
+def in_whole_vectors(count: int) -> int:
+    return (count + LANES - 1) // LANES * LANES
 
 
 # Pointers.

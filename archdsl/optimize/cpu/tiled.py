@@ -14,7 +14,7 @@ from .ahead import clear, new_queue, want
 from .launch import Floats, Kernel, Routine, Words, call, inlined, scratch, share
 from .matmul import matmul
 from .schemes import LIVE_TAPS_1, LIVE_TAPS_2, PRODUCT, SCHEMES, WINOGRAD_2, WINOGRAD_4
-from .simd import LANES, at, floats_at, given, transpose
+from .simd import LANES, at, floats_at, given, in_whole_vectors, transpose
 from .transforms import corner_of, transforms
 
 # The most transformed weights that each worker may keep a copy of.
@@ -154,7 +154,7 @@ def _convolve(
         for panel_index in range(first_panel, last_panel):
             n = panel_index * panel
             columns = min(panel, channels - n)
-            padded = (columns + LANES - 1) // LANES * LANES
+            padded = in_whole_vectors(columns)
             tiles_of_panel = (height, width, channels, n, columns, start, count)
             # The first sweep over the chunks makes the target, and the second the weights' gradient.
             for sweep in range(0 if given(target) else 1, 2 if given(other) else 1):

@@ -22,11 +22,15 @@ __all__ = [
     "train",
 ]
 
+if not TYPE_CHECKING:  # or a checker would accept any misspelt name
 
-def __getattr__(name: str) -> Any:
-    # Loaded on first use, so that `archdsl --help` doesn't pay for the compiler.
-    if name in __all__:
-        from . import api
+    def __getattr__(name: str) -> Any:
+        # Loaded on first use, so that `archdsl --help` doesn't pay for the compiler.
+        if name in __all__:
+            from . import api
 
-        return getattr(api, name)
-    raise AttributeError(f"module 'archdsl' has no attribute {name!r}")
+            return getattr(api, name)
+        raise AttributeError(f"module 'archdsl' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})

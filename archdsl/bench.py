@@ -17,7 +17,7 @@ from .optimize import disagreement, fast_path_of, optimized, tuning
 from .optimize.cpu.launch import release_scratch
 from .optimize.replay import EAGER_STEPS, Captured
 from .runtime import build, joined
-from .training.hardware import advising_on_memory, autocast, choose_device, precision_named
+from .training.hardware import advising_on_memory, autocast, choose_device, precision_named, tuned_process
 
 OURS = "archdsl"
 LEAST_ROUNDS, LEAST_SECONDS = 5, 4.0
@@ -142,6 +142,7 @@ def speedup(figures: Mapping[str, Mapping[str, float]]) -> float:
     return min(own["seconds"] for name, own in figures.items() if name != OURS) / figures[OURS]["seconds"]
 
 
+@tuned_process()
 def benchmark(network: Network, batch: int, precision: str, device_name: str | None, compiles: bool) -> dict[str, Any]:
     precision, device = precision_named(precision), choose_device(device_name)
     if precision not in ("float32", "bf16"):

@@ -16,7 +16,7 @@ from archdsl import bench
 from archdsl.elaborate import elaborate
 from archdsl.optimize import disagreement, optimized, tuning
 from archdsl.runtime import build
-from archdsl.training.hardware import choose_device, tune_process
+from archdsl.training.hardware import choose_device, tuned_process
 
 
 class Case(NamedTuple):
@@ -102,8 +102,8 @@ def zoo(device: str | None, names: tuple[str, ...]) -> None:
 @click.option("--compile/--no-compile", "compiles", default=True, help="Include torch.compile among the peers.")
 @click.option("--only", multiple=True, metavar="SPEC", help="Keep to the cases of this spec.")
 @click.option("--device")
+@tuned_process()
 def main(suites: tuple[str, ...], compiles: bool, only: tuple[str, ...], device: str | None) -> None:
-    tune_process()
     chosen = choose_device(device)
     has_bf16 = torch.cuda.is_bf16_supported(False) if chosen.type == "cuda" else torch.cpu._is_avx512_bf16_supported()
     print(f"{tuning.hardware(chosen)}, {torch.get_num_threads()} threads, torch {torch.__version__}; milliseconds")

@@ -19,7 +19,6 @@ from pygls.lsp.client import LanguageClient
 import archdsl
 from archdsl import bench
 from archdsl.elaborate import bundled_specs, elaborate
-from archdsl.training.hardware import tune_process
 
 FIRST_STEP = """
 import os, sys
@@ -86,7 +85,6 @@ def main() -> None:
             f"analyze, {layers:,} layers", median_seconds(python("-m", "archdsl", "analyze", "deep.arch"), 3), "s", 2
         )
     report("diagnostics after an edit", 1000 * asyncio.run(editor_seconds()), "ms", 50)
-    tune_process()
     for spec in ("vgg16", "expnet"):
         first_step = python("-c", FIRST_STEP, spec, ARCHDSL_CACHE=os.path.abspath(f"{spec}-cache"))
         report(f"first step of {spec}, cold", median_seconds(first_step, 1), "s", 30)

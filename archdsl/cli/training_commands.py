@@ -44,11 +44,9 @@ def train(spec: str | None, data: str | None, resume: str | None, choices: Choic
     elif not (spec and data):
         raise click.UsageError("give a SPEC and --data (try --data shapes), or --resume RUN")
     from .. import api
-    from ..training.hardware import tune_process
     from ..training.stopping import Stopped
     from ..training.team import leads
 
-    tune_process()
     try:
         if resume:
             run = api.resume(resume, data, data_dir=options["data_dir"], device=options["device"])
@@ -78,12 +76,10 @@ def eval_(run_folder: str, confusion: Path | None, as_json: bool, **options: Any
     require_suffix(confusion, PLOT_FORMATS, "--confusion")
     from ..emit.table import aligned
     from ..plots.confusion import draw_confusion
-    from ..training.hardware import tune_process
     from ..training.inference import evaluate
     from ..training.run import Run
     from ..training.team import leads
 
-    tune_process()
     run = Run.open(run_folder)
     split, scores = evaluate(run, **options)
     if not leads():
@@ -160,9 +156,7 @@ def bench(
     program = choices.program(spec)
     from ..bench import OURS, benchmark
     from ..emit.table import aligned, size_in_bytes
-    from ..training.hardware import tune_process
 
-    tune_process()
     result = benchmark(program.network, batch or program.recipe.batch, precision, device, compiles)
     if as_json:
         echo_json(result)

@@ -14,7 +14,6 @@ from queue import SimpleQueue
 from ..diagnostics import ArchError
 from ..training import launch
 from ..training.fitting import Request, look_at
-from ..training.hardware import tune_process
 from ..training.run import locked
 
 RESULT = "\0"  # in the output, it stands before a job's error message or null
@@ -32,7 +31,6 @@ def main() -> None:
         signal.raise_signal(signal.SIGTERM)
 
     threading.Thread(target=listen, daemon=True).start()
-    tune_process()
     look = cache(look_at)
     while True:
         request, exists = jobs.get()

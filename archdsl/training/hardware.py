@@ -86,14 +86,25 @@ def autocast(device: torch.device, precision: str) -> AbstractContextManager[Any
     return torch.autocast(device.type, PRECISIONS[precision] if mixed else None, mixed, cache_enabled=False)
 
 
-def tune_process() -> None:
-    """Process-wide settings that speed up any PyTorch training."""
-    torch.backends.cudnn.benchmark = True
-    if platform.libc_ver()[0] == "glibc":
+@contextmanager
+def tuned_process() -> Iterator[None]:
+    """Process-wide settings that speed up any PyTorch training, for as long as it lasts."""
+    glibc = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
+    trim_threshold, mmap_threshold = -1, -3
+    before, torch.backends.cudnn.benchmark = torch.backends.cudnn.benchmark, True
+    if glibc:
         # By default glibc hands each large tensor back to the system, and the next one faults every page in again.
-        trim_threshold, mmap_threshold = -1, -3
-        ctypes.CDLL(None).mallopt(trim_threshold, 2**31 - 1)
-        ctypes.CDLL(None).mallopt(mmap_threshold, 2**30)
+        glibc.mallopt(trim_threshold, 2**31 - 1)
+        glibc.mallopt(mmap_threshold, 2**30)
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.benchmark = before
+        if glibc:
+            # These can't be read or unset. They get the values that glibc itself moves to once large blocks are freed.
+            glibc.mallopt(trim_threshold, 2**26)
+            glibc.mallopt(mmap_threshold, 2**25)
+            glibc.malloc_trim(0)
 
 
 @contextmanager

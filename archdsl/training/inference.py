@@ -23,7 +23,7 @@ from ..optimize import optimized
 from ..runtime import build
 from .evaluation import Scorer, Scores
 from .fitting import Request, fitted, implied_input, preprocess, takes_one_image, unfitted
-from .hardware import advising_on_memory, choose_device
+from .hardware import advising_on_memory, choose_device, tuned_process
 from .launch import data_of, seeded
 from .run import Run
 from .team import Team
@@ -90,6 +90,7 @@ def untrained(request: Request, split: str | None, images: int) -> tuple[Program
     return program, model, samples, preprocess(unaugmented, replace(found, splits={TRAIN: samples}), None, CPU)[0]
 
 
+@tuned_process()
 def evaluate(
     run: Run,
     data: Any = None,
@@ -104,6 +105,7 @@ def evaluate(
         return split, _scorer(run, best, team.device, len(store)).score(store, team)
 
 
+@tuned_process()
 def predict(
     run: Run, images: Sequence[str | os.PathLike[str]], top: int = 5, best: bool = False, device: str | None = None
 ) -> list[dict[str, Any]]:

@@ -25,7 +25,7 @@ from ..runs.folder import Record, require_free, stored_specs
 from ..runtime import build
 from . import pretrained
 from .fitting import Look, Request, look_at, preprocess, settle, stores_of
-from .hardware import advising_on_memory, best_precision, choose_device
+from .hardware import advising_on_memory, best_precision, choose_device, tuned_process
 from .loop import Trainer
 from .optimizer import enter_training, freeze, require_labels
 from .progress import Display
@@ -36,6 +36,7 @@ CHECKED_IMAGES = 16  # the plain path is slow, and may need far more memory than
 COPIES_TO_TRAIN = 4  # the weights, their gradients, the optimiser's state and a copy to check the fast path on
 
 
+@tuned_process()
 def start(request: Request, look: Look = look_at) -> Run:
     out, precision = None if request.out is None else Path(request.out), request.precision
     if out:
@@ -86,6 +87,7 @@ def first_model(
     return model, pretrained.load_into(model, start_from.weights, request.reset) if start_from else []
 
 
+@tuned_process()
 def resume(
     folder: str | os.PathLike[str],
     data: Any = None,

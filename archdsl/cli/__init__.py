@@ -24,12 +24,16 @@ class Commands(click.Group):
         ctx.exit(1)
 
 
-@click.group(cls=Commands, context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    cls=Commands,
+    epilog="Example: archdsl train speedrun --data shapes",
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 120},
+)
 @click.version_option(package_name="archdsl")
 def main() -> None:
     """Check, analyse, draw, compile and train neural networks written as .arch specs.
 
-    SPEC is a path, or the name of a bundled spec: see `archdsl list`.
+    SPEC is a path, or the name of a bundled spec: see `archdsl list`. Each command's --help has an example.
     """
 
 

@@ -55,7 +55,9 @@ def _say_left_out(runs: Sequence["RunFolder"]) -> None:
     callback=_grid,
     help="Values for a parameter, or with train.NAME for the recipe. Repeat it for a grid.",
 )
-@click.option("--seeds", type=click.IntRange(1), default=1, show_default=True, help="Runs of each, from --seed on.")
+@click.option(
+    "--seeds", type=click.IntRange(1), metavar="N", default=1, show_default=True, help="Runs of each, from --seed on."
+)
 @click.option("--out", metavar="DIR", help="Runs that it already holds are not repeated. [default: runs/SPEC-sweep]")
 @click.option("--dry-run", is_flag=True, help="Check and cost every variant, and train none.")
 @click.option("--device", multiple=True, metavar="D", help="Repeat it to train several at once. [default: every GPU]")
@@ -85,7 +87,7 @@ def sweep(specs: tuple[str, ...], choices: Choices, **options: Any) -> None:
 @format_options
 @click.option("-o", "--output", type=file_type, help="Write to this file instead of printing.")
 def compare(runs: tuple[str, ...], form: str, output: Path | None) -> None:
-    """Tabulate runs, and the runs in folders: the mean and standard deviation over seeds, with costs."""
+    """Tabulate runs, averaged over seeds. RUN may be a folder of runs."""
     from .. import api
 
     comparison = api.compare(runs)
@@ -99,7 +101,7 @@ def compare(runs: tuple[str, ...], form: str, output: Path | None) -> None:
 @click.option("--x", default="epoch", show_default=True, metavar="NAME", help="parameters, macs, seconds or a setting.")
 @click.option("--y", metavar="NAME", help="Such as val_error or train_loss. [default: test_error]")
 def plot(runs: tuple[str, ...], output: Path, x: str, y: str | None) -> None:
-    """Draw learning curves, or the final error against a cost or a varied value."""
+    """Draw learning curves, or error against a cost or setting."""
     require_suffix(output, PLOT_FORMATS, "-o")
     from .. import api
 
@@ -113,13 +115,13 @@ def plot(runs: tuple[str, ...], output: Path, x: str, y: str | None) -> None:
 @data_dir_option
 @split_option
 @click.option("--at", multiple=True, metavar="NAME", help="A path, label, block or op. Repeatable. [default: concat]")
-@click.option("--images", type=click.IntRange(1), help="How many to measure on. [default: 64]")
+@click.option("--images", type=click.IntRange(1), metavar="N", help="How many to measure on. [default: 64]")
 @click.option("--tolerance", type=float, help="The least singular value, as a share of the largest. [default: 1e-5]")
 @click.option("-o", "--output", type=file_type, help="Where to draw the plot. [default: NAME-rank.png]")
 @json_option
 @spec_options
 def rank(spec: str, output: Path | None, as_json: bool, choices: Choices, **options: Any) -> None:
-    """Measure how many dimensions the feature maps span, in each image and across images."""
+    """Measure how many dimensions the feature maps span."""
     require_suffix(output, PLOT_FORMATS, "-o")
     from .. import api
 

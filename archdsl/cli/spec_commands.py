@@ -50,8 +50,12 @@ def check(specs: tuple[str, ...], as_json: bool, choices: Choices) -> None:
 
 @click.command(epilog="Example: archdsl analyze vgg16 --input 3x32x32 --set classes=10 --batch 64")
 @click.argument("spec", shell_complete=complete_spec)
-@click.option("--depth", type=click.IntRange(1), help="Add up whatever lies more than this many levels down.")
-@click.option("--batch", type=click.IntRange(1), default=1, show_default=True, help="The batch size for memory.")
+@click.option(
+    "--depth", type=click.IntRange(1), metavar="N", help="Add up whatever lies more than this many levels down."
+)
+@click.option(
+    "--batch", type=click.IntRange(1), metavar="N", default=1, show_default=True, help="The batch size for memory."
+)
 @format_options
 @click.option("--effective", is_flag=True, help="Measure and plot the effective receptive field.")
 @click.option("--layer", metavar="PATH", help="The layer for --effective. [default: the last with a local field]")
@@ -101,7 +105,7 @@ def _effective_field(spec: str, layer: str | None, output: Path | None, as_json:
 @json_option
 @spec_options
 def diff(first: str, second: str, set_b: dict[str, str], as_json: bool, choices: Choices) -> None:
-    """Show what changed from A to B, and which of A's weights would load into B."""
+    """Show what changed from A to B. It also says which of A's weights would load into B."""
     from ..analysis import Report
     from ..analysis.difference import difference, widest_field
     from ..emit.report import difference_text
@@ -135,7 +139,9 @@ def compile_(spec: str, output: Path | None, choices: Choices) -> None:
 @click.command(epilog="Example: archdsl graph expnet --block NT -o nt.png")
 @click.argument("spec", shell_complete=complete_spec)
 @click.option("-o", "--output", type=file_type, help="A .svg, .png, .pdf, .dot or .html file. [default: NAME.svg]")
-@click.option("--depth", type=click.IntRange(1), help="Draw this many levels in place, with no separate panels.")
+@click.option(
+    "--depth", type=click.IntRange(1), metavar="N", help="Draw this many levels in place, with no separate panels."
+)
 @click.option("--block", metavar="NAME", help="Draw only this block.")
 @click.option("--direction", type=click.Choice(["down", "up", "right", "left"]), default="down", show_default=True)
 @click.option("--watch", is_flag=True, help="Draw again whenever the spec or one of its imports is saved.")

@@ -34,7 +34,7 @@ RESUME_OPTIONS = ("resume", "data", "data_dir", "device")
 @click.option("--resume", metavar="RUN", help="Carry on exactly where this run stopped.")
 @spec_options
 def train(spec: str | None, data: str | None, resume: str | None, choices: Choices, **options: Any) -> None:
-    """Train a classifier with the spec's recipe, and write a run folder."""
+    """Train a classifier, and write a run folder."""
     context = click.get_current_context()
     if resume:
         for parameter in context.command.params:
@@ -105,7 +105,9 @@ def eval_(run_folder: str, confusion: Path | None, as_json: bool, **options: Any
 @click.command(epilog="Example: archdsl predict runs/resnet18-1 photo.jpg more_photos/")
 @click.argument("run_folder", metavar="RUN")
 @click.argument("images", metavar="IMAGE...", nargs=-1, required=True)
-@click.option("--top", type=click.IntRange(1), default=3, show_default=True, help="How many classes to show.")
+@click.option(
+    "--top", type=click.IntRange(1), metavar="N", default=3, show_default=True, help="How many classes to show."
+)
 @best_option
 @device_option
 @json_option
@@ -143,7 +145,7 @@ def export(spec: str, output: Path, choices: Choices) -> None:
 
 @click.command(epilog="Example: archdsl bench vgg16 --input 3x32x32 --set classes=10")
 @click.argument("spec", shell_complete=complete_spec)
-@click.option("--batch", type=click.IntRange(1), help="[default: the recipe's]")
+@click.option("--batch", type=click.IntRange(1), metavar="N", help="[default: the recipe's]")
 @click.option("--precision", default="float32", show_default=True, metavar="P", help="float32 or bf16.")
 @click.option("--compile", "compiles", is_flag=True, help="Also time torch.compile, which can take minutes.")
 @device_option
@@ -152,7 +154,7 @@ def export(spec: str, output: Path, choices: Choices) -> None:
 def bench(
     spec: str, batch: int | None, precision: str, compiles: bool, device: str | None, as_json: bool, choices: Choices
 ) -> None:
-    """Time training and inference on the fast path, beside plain PyTorch."""
+    """Time training and inference beside plain PyTorch."""
     program = choices.program(spec)
     from ..bench import OURS, benchmark
     from ..emit.table import aligned, size_in_bytes

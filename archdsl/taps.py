@@ -38,6 +38,8 @@ def find_steps(network: Network, names: Sequence[str]) -> dict[str, Step]:
     def kind(step: Step) -> str | None:
         return getattr(step, "block", None) or getattr(step, "op", None)
 
+    if not names:
+        raise error("argument", "name at least one step")
     chosen: set[str] = set()
     for name in names:
         labelled = [key for key, step in steps.items() if step.labelled and step.name.endswith(f".{name}")]

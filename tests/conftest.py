@@ -1,6 +1,9 @@
 import os
 import random
 
+# Tests run side by side, where threads that spin while they wait would starve the others.
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")
+
 import pytest
 import torch
 from click.testing import CliRunner

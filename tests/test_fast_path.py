@@ -1,5 +1,6 @@
 import copy
 import io
+import json
 import pickle
 
 import pytest
@@ -277,3 +278,16 @@ def test_memory_is_linear_in_depth_and_under_half(always_fast):
     one, two, three = (peak(depth, True) for depth in (1, 2, 3))
     assert three - two < 1.1 * (two - one)
     assert one < peak(1, False) / 2
+
+
+def test_processes_agree_on_the_first_choice_that_was_stored(tmp_path, monkeypatch):
+    file, cpu = tmp_path / "plans.json", torch.device("cpu")
+    monkeypatch.setattr(tuning, "_file", lambda device: file)
+    monkeypatch.setattr(tuning, "choices", lambda device: {})
+
+    def raced():
+        assert tuning.choose("key", cpu, lambda: {"theirs": print}) == "theirs"
+        return {"ours": print}
+
+    assert tuning.choose("key", cpu, raced) == "theirs"
+    assert list(json.loads(file.read_text()).values()) == ["theirs"]

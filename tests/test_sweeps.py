@@ -138,10 +138,11 @@ def test_a_killed_sweep_finishes_without_repeating_work(cli, victims):
     assert [row["epochs"] for row in archdsl.compare("grid").rows] == [1, 2, 12]
 
 
-def test_devices_share_the_work_and_a_crash_costs_one_run(monkeypatch):
+def test_devices_share_the_work_and_a_crash_costs_one_run(monkeypatch, tiny):
     given, give = [], dispatch.Worker.give
 
     def crashing(worker, job):
+        tiny.write_text("an edit after the plan was made")
         give(worker, job)
         given.append(worker.process.pid)
         if len(given) == 1:

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from filelock import FileLock
 
 from ..files import cache_folder, write_text
 from ..runtime import joined
@@ -65,14 +66,19 @@ def choose(key: str, device: torch.device, trials: Callable[[], Trials], margin:
     key = f"{key}, {torch.get_num_threads()} threads"
     known = choices(device)
     if key not in known:
+        known |= _stored(device) | known  # another process may have settled it since
+    if key not in known:
         # The caller may be inside any of these, and must not notice that anything ran.
         with (
             torch.random.fork_rng([device] if device.type == "cuda" else []),
             torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved),
         ):
             known[key] = fastest(trials(), device, margin)
-        with suppress(OSError):
-            write_text(_file(device), json.dumps({**_stored(device), **known}, indent=0))
+        # The first process to settle a choice wins, so that a seed means the same in all that follow.
+        with suppress(OSError), FileLock(_file(device).with_suffix(".lock")):
+            stored = _stored(device)
+            known[key] = stored.setdefault(key, known[key])
+            write_text(_file(device), json.dumps(stored, indent=0))
     return known[key]
 
 

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence, Sized
 from dataclasses import replace
 from functools import cache
 from itertools import count, product
@@ -14,7 +14,7 @@ from ..analysis import Report
 from ..data.samples import TRAIN, DataSet
 from ..data.splits import for_training
 from ..diagnostics import ArchError, Diagnostic, error
-from ..elaborate import Program
+from ..elaborate import Program, Sources
 from ..emit.pytorch import pytorch_source
 from ..emit.table import aligned, size_in_bytes
 from ..runs import RunFolder, is_run
@@ -66,7 +66,8 @@ class Sweep:
         self._seen: set[tuple[str, str]] = set()
         self.variants: list[Planned] = []
         problems: dict[str, Diagnostic] = {}
-        for spec, *values in product(specs, *vary.values()):
+        # The specs are read once, so that editing one while the sweep runs changes nothing in it.
+        for spec, *values in product(map(Sources, specs), *vary.values()):
             varied = dict(zip(vary, values, strict=True))
             try:
                 self._add(replace(base, spec=spec, overrides={**base.overrides, **varied}), varied)
@@ -93,7 +94,7 @@ class Sweep:
             own = replace(request, seed=seed)
             # The seed decides which images are held out.
             earlier = self._earlier(own, identity, for_training(whole, recipe, seed) if data.held_out else data)
-            title = _title(request.spec, {**values, "seed": seed})
+            title = _title(program.sources, {**values, "seed": seed})
             own.out = earlier.folder if earlier else self._new_folder(title)
             jobs.append(Job(title, own, bool(earlier)))
         self.variants.append(Planned(program, values, len(data.splits[TRAIN]), jobs))
@@ -148,8 +149,8 @@ class Sweep:
         return f"{aligned(rows, range(1 + len(names), len(rows[0])))}\n\n{total}"
 
 
-def _title(spec: str | os.PathLike[str], values: Mapping[str, Any]) -> str:
-    return " ".join([Path(spec).stem, *(f"{name}={value}" for name, value in values.items())])
+def _title(spec: Sources, values: Mapping[str, Any]) -> str:
+    return " ".join([Path(spec.main.name).stem, *(f"{name}={value}" for name, value in values.items())])
 
 
 def _require_grid(base: Request, specs: int, vary: Mapping[str, Sequence[Any]], seeds: int) -> None:
@@ -158,7 +159,7 @@ def _require_grid(base: Request, specs: int, vary: Mapping[str, Sequence[Any]], 
     if type(seeds) is not int or seeds < 1:
         raise error("argument", f"seeds must be a whole number above 0, but got {seeds!r}")
     for name, values in vary.items():
-        if not (isinstance(values, list | tuple | range) and values):
+        if isinstance(values, str | Mapping) or not (isinstance(values, Sized) and len(values)):
             raise error("argument", f"{name} needs a list of values to vary over, but got {values!r}")
         if name in base.overrides:
             raise error("argument", f"{name} is both varied and set")

@@ -14,7 +14,7 @@ from ..data.samples import TEST, TRAIN, VALIDATION, DataSet
 from ..data.splits import for_training
 from ..data.store import Store, survey
 from ..diagnostics import ArchError, error
-from ..elaborate import Program, elaborate
+from ..elaborate import Program, Sources, elaborate
 from ..extras import require
 from ..ir import Network, dims_text
 from ..ir.recipe import CenterCrop, Preprocessing, RandomResizedCrop, Recipe, Statistics
@@ -30,7 +30,7 @@ Look = Callable[[Any, Any, tuple[str, ...]], tuple[DataSet, set[Header]]]
 
 @dataclass
 class Request:
-    spec: str | os.PathLike[str]
+    spec: str | os.PathLike[str] | Sources
     data: Any
     overrides: Mapping[str, Any] = field(default_factory=dict)
     network: str | None = None

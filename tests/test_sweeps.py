@@ -99,6 +99,8 @@ def test_a_sweep_survives_a_failure_grows_and_notices_an_edit(cli, tiny):
     )
     assert "2 of 2 runs" in cli("sweep", "tiny", "--seeds", 2, "--epochs", 2, "--dry-run", *QUICK).stdout
     assert "0 of 2 runs" in cli("sweep", "tiny", "--seeds", 2, *QUICK).stderr
+    grown = archdsl.sweep("tiny", "photos", seeds=3, out="grid", optimize=False, dry_run=True)
+    assert [job.request.precision for job in grown.jobs() if not job.exists] == ["float32"]
     tiny.write_text(SPEC.replace("dropout(0.1)", "dropout(0.2)"))
     planned = archdsl.sweep(
         "tiny", "photos", vary={"train.optimizer.lr": [0.1]}, out="grid", optimize=False, dry_run=True

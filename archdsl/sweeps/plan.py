@@ -94,6 +94,9 @@ class Sweep:
             own = replace(request, seed=seed)
             # The seed decides which images are held out.
             earlier = self._earlier(own, identity, for_training(whole, recipe, seed) if data.held_out else data)
+            if earlier and request.precision == "auto":
+                # On a CPU "auto" is timed and may fall the other way, but a variant's seeds must stay alike.
+                request = replace(request, precision=earlier.record.precision)
             title = _title(program.sources, {**values, "seed": seed})
             own.out = earlier.folder if earlier else self._new_folder(title)
             jobs.append(Job(title, own, bool(earlier)))

@@ -26,6 +26,7 @@ class Experiment:
         parser.add_argument("--dry-run", action="store_true", help="check and cost every variant, and train none")
         self.options = vars(parser.parse_args())
         self.is_small = self.options.pop("scale") == "small"
+        self.options["precision"] = "float32" if self.is_small else "auto"
         self.data = self.options.pop("data") or (["cifar10"] if self.is_small else paper_data)
         self.runs = []
 

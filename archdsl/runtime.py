@@ -14,10 +14,12 @@ from torch import Tensor, nn
 from .diagnostics import error
 from .emit.pytorch import pytorch_source
 from .emit.table import size_in_bytes
+from .garbage import uncollected
 from .ir import MAIN, Network, layers_of
 from .ops import op_of
 
 
+@uncollected()
 def build(network: Network, copies: int = 1) -> nn.Module:
     """A new instance of the class that `archdsl compile` prints, if memory has room for `copies` of its weights."""
     layers = (op_of(layer, network) for layer in layers_of(network.body) if not layer.reused)

@@ -8,6 +8,7 @@ from torch import nn
 from .diagnostics import error, suggest
 from .emit.pytorch import helpers_for, pytorch_source
 from .emit.pytorch.printing import layer_code, literal, submodule
+from .garbage import uncollected
 from .ir import MAIN, Network, Output, Step, layers_of, unused_layers, walk
 from .ops import op_of
 from .runtime import run_source
@@ -52,6 +53,7 @@ def find_steps(network: Network, names: Sequence[str]) -> dict[str, Step]:
     return {key: step for key, step in steps.items() if key in chosen}
 
 
+@uncollected()
 def tapped(model: nn.Module, network: Network, steps: dict[str, Step]) -> nn.Module:
     """Turn `model`, built from `network`, into one that returns these outputs and runs only what they need."""
     wanted = [step.output for step in steps.values()]

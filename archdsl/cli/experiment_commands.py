@@ -21,6 +21,7 @@ from .options import (
     training_options,
 )
 from .output import echo_json, require_suffix, show
+from .startup import load_torch
 
 if TYPE_CHECKING:
     from ..runs import RunFolder
@@ -67,6 +68,7 @@ def sweep(specs: tuple[str, ...], choices: Choices, **options: Any) -> None:
     """Train a grid of variants, and compare them. Run it again to carry on."""
     if not options["data"]:
         raise click.UsageError("give --data (try --data shapes)")
+    load_torch()
     from .. import api
 
     try:
@@ -123,6 +125,7 @@ def plot(runs: tuple[str, ...], output: Path, x: str, y: str | None) -> None:
 def rank(spec: str, output: Path | None, as_json: bool, choices: Choices, **options: Any) -> None:
     """Measure how many dimensions the feature maps span."""
     require_suffix(output, PLOT_FORMATS, "-o")
+    load_torch()
     from .. import api
 
     given = {name: value for name, value in options.items() if value not in (None, ())}

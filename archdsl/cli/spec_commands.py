@@ -17,6 +17,7 @@ from .options import (
     spec_options,
 )
 from .output import echo_json, require_suffix, save, show
+from .startup import load_torch
 from .watch import keep_watching
 
 DIAGRAM_FORMATS = ("svg", "png", "pdf", "dot", "html")
@@ -83,6 +84,7 @@ def analyze(
 
 def _effective_field(spec: str, layer: str | None, output: Path | None, as_json: bool, choices: Choices) -> None:
     require_suffix(output, PLOT_FORMATS, "-o")
+    load_torch()
     from .. import effective_field
     from ..analysis import Report
     from ..api.networks import program_and_model

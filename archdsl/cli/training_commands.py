@@ -19,6 +19,7 @@ from .options import (
     training_options,
 )
 from .output import echo_json, require_suffix, show
+from .startup import load_torch
 
 device_option = click.option("--device", metavar="D", help="cpu, cuda, cuda:N or mps. [default: the best there is]")
 best_option = click.option("--best", is_flag=True, help="Use the weights that did best on validation, not the last.")
@@ -43,6 +44,7 @@ def train(spec: str | None, data: str | None, resume: str | None, choices: Choic
                 raise click.UsageError(f"--resume keeps the run's own settings, so it takes no {parameter.opts[0]}")
     elif not (spec and data):
         raise click.UsageError("give a SPEC and --data (try --data shapes), or --resume RUN")
+    load_torch()
     from .. import api
     from ..training.stopping import Stopped
     from ..training.team import leads
@@ -74,6 +76,7 @@ def train(spec: str | None, data: str | None, resume: str | None, choices: Choic
 def eval_(run_folder: str, confusion: Path | None, as_json: bool, **options: Any) -> None:
     """Score a trained run: top-1, top-5 and each class."""
     require_suffix(confusion, PLOT_FORMATS, "--confusion")
+    load_torch()
     from ..emit.table import aligned
     from ..plots.confusion import draw_confusion
     from ..training.inference import evaluate
@@ -113,6 +116,7 @@ def eval_(run_folder: str, confusion: Path | None, as_json: bool, **options: Any
 @json_option
 def predict(run_folder: str, as_json: bool, **options: Any) -> None:
     """Classify image files, and the images in folders."""
+    load_torch()
     from ..training import inference
     from ..training.run import Run
 
@@ -131,6 +135,7 @@ def predict(run_folder: str, as_json: bool, **options: Any) -> None:
 @spec_options
 def export(spec: str, output: Path, choices: Choices) -> None:
     """Write a network for any batch size, checked against the module."""
+    load_torch()
     from ..api.networks import program_and_model
     from ..export import export
     from ..runs import is_run
@@ -156,6 +161,7 @@ def bench(
 ) -> None:
     """Time training and inference beside plain PyTorch."""
     program = choices.program(spec)
+    load_torch()
     from ..bench import OURS, benchmark
     from ..emit.table import aligned, size_in_bytes
 
@@ -189,6 +195,7 @@ def import_(source: str, input_size: str | None, output: Path | None) -> None:
             "file", f"{output} already exists, and may have been edited since", hint="remove it, or choose another -o"
         )
     given = input_shapes(input_size) if input_size else None
+    load_torch()
     from ..importer import from_module, named_model
 
     model, usual = named_model(source)

@@ -6,6 +6,7 @@ from os import PathLike
 from typing import Any, NamedTuple
 
 from ..diagnostics import ArchError, Diagnostic, Source, Span, error, suggest
+from ..garbage import uncollected
 from ..ir import Network, Shape
 from ..ir.recipe import PARTS, Recipe
 from ..ops.code import HELPERS, RESERVED, is_plain_name
@@ -39,6 +40,7 @@ class Program(NamedTuple):
     sources: Sources
 
 
+@uncollected()
 def elaborate(
     spec: str | PathLike[str] | Sources,
     overrides: Mapping[str, Any] | None = None,

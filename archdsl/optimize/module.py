@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
 
 from ..analysis import Report
+from ..garbage import uncollected
 from ..ir import Network, Shape
 from ..runtime import run_source
 from . import tuning
@@ -28,6 +29,7 @@ FAST, PLAIN = "fast", "plain"
 TRIAL_MACS = {"cpu": 12e9, "cuda": 2e11}
 
 
+@uncollected()
 def optimized(model: nn.Module, network: Network, replayed: bool = False) -> nn.Module:
     """Turn `model`, which was built from `network`, into the same module with a faster `forward`.
 

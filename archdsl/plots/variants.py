@@ -76,7 +76,7 @@ def _draw_results(variants: list[Variant], path: str | PathLike[str], x: str, y:
         if y.endswith("error"):
             axes.yaxis.set_major_formatter(PercentFormatter(1))
         axes.set(xlabel=x, ylabel=y.replace("_", " "))
-        axes.margins(x=0.15)
+        axes.margins(x=0.2)
         axes.grid()
         legend_below(figure, legend)
 

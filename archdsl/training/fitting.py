@@ -18,6 +18,7 @@ from ..elaborate import Program, Sources, elaborate
 from ..extras import require
 from ..ir import Network, dims_text
 from ..ir.recipe import CenterCrop, Preprocessing, RandomResizedCrop, Recipe, Statistics
+from ..runs import RunFolder
 from . import pretrained
 from .hardware import precision_named
 
@@ -62,6 +63,15 @@ def look_at(data: Any, data_dir: Any, splits: tuple[str, ...]) -> tuple[DataSet,
     """A data set, and the shapes of the images that training would read."""
     found = open_data(data, data_dir, splits)
     return found, survey(samples for name, samples in found.splits.items() if name in (*splits, VALIDATION, TEST))
+
+
+def data_of(run: RunFolder, data: Any, data_dir: Any) -> DataSet:
+    """The data set that the user names, or else the run's own."""
+    record = run.record
+    if data is None and record.data is None:
+        raise error("data", f"{run.folder} was trained on torch Datasets, so the data must be given again")
+    require_one_meaning(data, data_dir)
+    return open_data(record.data if data is None else data, data_dir or record.data_dir, record.recipe.splits)
 
 
 def unfitted(request: Request) -> Program:

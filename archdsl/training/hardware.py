@@ -13,7 +13,6 @@ import torch
 from torch import Tensor, nn
 
 from ..diagnostics import error, suggest
-from ..optimize import tuning
 
 PRECISIONS = {"float32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 SPELLINGS = {"fp32": "float32", "bfloat16": "bf16", "float16": "fp16"}
@@ -65,6 +64,7 @@ def best_precision(model: nn.Module, x: Tensor, identity: str) -> str:
         return "fp16" if torch.cuda.get_device_capability(x.device) >= (7, 0) else "float32"
     if not (x.is_cpu and torch.cpu._is_avx512_bf16_supported()):
         return "float32"
+    from ..optimize import tuning  # it loads Numba, which scoring a few images can do without
 
     def trials() -> tuning.Trials:
         twin = copy.deepcopy(model)
@@ -105,6 +105,14 @@ def tuned_process() -> Iterator[None]:
             glibc.mallopt(trim_threshold, 2**26)
             glibc.mallopt(mmap_threshold, 2**25)
             glibc.malloc_trim(0)
+
+
+@contextmanager
+def seeded(seed: int, device: torch.device) -> Iterator[None]:
+    """Seed PyTorch, and give the caller its own random state back afterwards."""
+    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        torch.default_generator.manual_seed(seed)
+        yield
 
 
 @contextmanager

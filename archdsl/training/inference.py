@@ -19,12 +19,10 @@ from ..data.store import Store, survey
 from ..diagnostics import error
 from ..elaborate import Program
 from ..ir.recipe import Preprocessing
-from ..optimize import optimized
 from ..runtime import build
 from .evaluation import Scorer, Scores
-from .fitting import Request, fitted, implied_input, preprocess, takes_one_image, unfitted
-from .hardware import advising_on_memory, choose_device, tuned_process
-from .launch import data_of, seeded
+from .fitting import Request, data_of, fitted, implied_input, preprocess, takes_one_image, unfitted
+from .hardware import advising_on_memory, choose_device, seeded, tuned_process
 from .run import Run
 from .team import Team
 
@@ -36,7 +34,10 @@ CPU = torch.device("cpu")
 def _scorer(run: Run, best: bool, device: torch.device, images: int) -> Scorer:
     network = run.program().network
     model, recipe = run.trained(network, best).to(device), run.record.recipe
-    model = optimized(model, network) if run.record.optimize and images >= WORTH_OPTIMIZING else model
+    if run.record.optimize and images >= WORTH_OPTIMIZING:
+        from ..optimize import optimized
+
+        model = optimized(model, network)
     return Scorer(
         model, Pipeline(run.record.preprocessing, device), -(-recipe.batch // recipe.accumulate), recipe.test_flip
     )

@@ -2,8 +2,7 @@
 
 import hashlib
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import nullcontext
 from math import ceil
 from pathlib import Path
 from typing import Any
@@ -12,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ..data.augment import Pipeline
-from ..data.catalog import NAMES, open_data, require_one_meaning
+from ..data.catalog import NAMES
 from ..data.samples import TRAIN, DataSet
 from ..data.splits import with_held_out
 from ..data.store import Store
@@ -24,8 +23,8 @@ from ..optimize import disagreement, fast_path_of, optimized
 from ..runs.folder import Record, require_free, stored_specs
 from ..runtime import build
 from . import pretrained
-from .fitting import Look, Request, look_at, preprocess, settle, stores_of
-from .hardware import advising_on_memory, best_precision, choose_device, tuned_process
+from .fitting import Look, Request, data_of, look_at, preprocess, settle, stores_of
+from .hardware import advising_on_memory, best_precision, choose_device, seeded, tuned_process
 from .loop import Trainer
 from .optimizer import enter_training, freeze, require_labels
 from .progress import Display
@@ -114,23 +113,6 @@ def resume(
         stores = stores_of(found, record.preprocessing, record.recipe, team.device)
         model = _prepare(model, program, record.optimize, team)
         return _train(run, program, model, found, stores, team, Display(team.leads and not quiet), is_resumed=True)
-
-
-def data_of(run: Run, data: Any, data_dir: Any) -> DataSet:
-    """The data set that the user names, or else the run's own."""
-    record = run.record
-    if data is None and record.data is None:
-        raise error("data", f"{run.folder} was trained on torch Datasets, so the data must be given again")
-    require_one_meaning(data, data_dir)
-    return open_data(record.data if data is None else data, data_dir or record.data_dir, record.recipe.splits)
-
-
-@contextmanager
-def seeded(seed: int, device: torch.device) -> Iterator[None]:
-    """Seed PyTorch, and give the caller its own random state back afterwards."""
-    with torch.random.fork_rng([device] if device.type == "cuda" else []):
-        torch.default_generator.manual_seed(seed)
-        yield
 
 
 def _prepare(model: nn.Module, program: Program, optimize: bool, team: Team) -> nn.Module:

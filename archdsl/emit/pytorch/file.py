@@ -2,6 +2,7 @@
 
 import ast
 
+from ...garbage import uncollected
 from ...ir import Network
 from ...ops.code import HELPERS
 from .classes import class_sources
@@ -9,6 +10,7 @@ from .classes import class_sources
 IMPORTS = {"torch": "import torch", "F": "import torch.nn.functional as F"}
 
 
+@uncollected()
 def pytorch_source(network: Network) -> str:
     code = "\n\n\n".join(class_sources(network))
     return f'"""{network.name}, compiled by archdsl."""\n\n{helpers_for(code)}\n\n\n{code}\n'

@@ -1,4 +1,5 @@
 import os
+import re
 import runpy
 import shutil
 import subprocess
@@ -44,6 +45,15 @@ def test_every_variant_of_the_paper_is_valid(name, at_paper_scale, small, tmp_pa
         rows = [line for line in capsys.readouterr().out.splitlines() if line.endswith("0/1")]
         assert len(rows) == variants
         assert all((" 300 " in row) == (scale == "paper") for row in rows)
+
+
+def test_the_paper_scale_fits_svhn(tmp_path, monkeypatch, capsys):
+    for split in ("train", "extra", "test"):
+        make_folder(tmp_path / "data/svhn" / split, sizes=((32, 32),))
+    monkeypatch.syspath_prepend(EXAMPLES / "expnet_paper")
+    monkeypatch.setattr(sys, "argv", ["table3", "--scale", "paper", "--data", "svhn", "--dry-run"])
+    runpy.run_module("table3")
+    assert len(re.findall(r"\[\] +40 .* 0/3", capsys.readouterr().out)) == 6
 
 
 def test_an_experiment_of_the_paper_runs_to_its_figures(tmp_path):

@@ -5,7 +5,9 @@ from typing import TYPE_CHECKING, Any
 from .diagnostics import ArchError
 
 if TYPE_CHECKING:
-    from .api import analyze, batches, compare, features, from_module, load, plot, rank, resume, sweep, train
+    from .api.experiments import compare, plot, rank, sweep
+    from .api.networks import analyze, features, from_module, load
+    from .api.training import batches, resume, train
 
 __all__ = [
     "ArchError",

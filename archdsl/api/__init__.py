@@ -3,17 +3,3 @@
 from .experiments import compare, plot, rank, sweep
 from .networks import analyze, features, from_module, load
 from .training import batches, resume, train
-
-__all__ = [
-    "analyze",
-    "batches",
-    "compare",
-    "features",
-    "from_module",
-    "load",
-    "plot",
-    "rank",
-    "resume",
-    "sweep",
-    "train",
-]

@@ -1,12 +1,11 @@
 """Sweeps, their tables and plots, and the rank of feature maps."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from os import PathLike
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..runs import is_run
-from .networks import Location, program_and_model
+from .networks import Location, program_and_model, several
 from .training import request_for
 
 if TYPE_CHECKING:
@@ -17,10 +16,6 @@ if TYPE_CHECKING:
 
 RANK_IMAGES, RANK_TOLERANCE = 64, 1e-5
 RANK_BATCH = 8  # every measured output of a batch is held at once
-
-
-def _several(given: Any) -> list[Any]:
-    return [given] if isinstance(given, str | PathLike) else list(given)
 
 
 def sweep(
@@ -45,10 +40,10 @@ def sweep(
     from ..training.hardware import device_named, every_device
     from ..training.progress import Display
 
-    specs = _several(specs)
+    specs = several(specs)
     first = specs[0] if specs else ""
     base = request_for(first, data, set, {**options, "out": out or Path("runs", f"{Path(first).stem}-sweep")})
-    devices = [str(device_named(name)) for name in _several(device or ())] or every_device()
+    devices = [str(device_named(name)) for name in several(device or ())] or every_device()
     planned = Sweep(base, specs, vary or {}, seeds, on_cpu="cpu" in devices)
     if not dry_run:
         train_all(planned, devices, Display(not base.quiet))
@@ -60,7 +55,7 @@ def compare(runs: Location | Iterable[Location], /) -> "Comparison":
     from ..runs.comparison import open_runs
     from ..runs.results import Comparison
 
-    return Comparison(open_runs(_several(runs)))
+    return Comparison(open_runs(several(runs)))
 
 
 def plot(
@@ -73,7 +68,7 @@ def plot(
     from ..plots import variants
     from ..runs.comparison import open_runs
 
-    return variants.plot(open_runs(_several(runs)), output, x, y)
+    return variants.plot(open_runs(several(runs)), output, x, y)
 
 
 def rank(
@@ -103,6 +98,6 @@ def rank(
     else:
         request = request_for(spec, data, set, {"network": network, "data_dir": data_dir})
         program, model, samples, preprocessing = inference.untrained(request, split, images)
-    steps = find_steps(program.network, _several(at))
+    steps = find_steps(program.network, several(at))
     inputs = (x for x, _ in inference.prepared(samples, preprocessing, RANK_BATCH))
     return Ranks(model, program.network, steps, inputs, tolerance)

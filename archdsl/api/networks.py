@@ -15,6 +15,11 @@ Location = str | PathLike[str]
 NOTEBOOK_ROWS = 60
 
 
+def several(given: Any) -> list[Any]:
+    """An argument that takes one name or path, or many."""
+    return [given] if isinstance(given, str | PathLike) else list(given)
+
+
 def program_and_model(
     spec: Location, parameters: Mapping[str, Any], network: str | None
 ) -> "tuple[Program, nn.Module]":
@@ -71,7 +76,7 @@ def features(
     from ..taps import find_steps, tapped
 
     program, model = program_and_model(spec, parameters, network)
-    return tapped(model, program.network, find_steps(program.network, [names] if isinstance(names, str) else names))
+    return tapped(model, program.network, find_steps(program.network, several(names)))
 
 
 def from_module(model: "nn.Module", input: Sequence[int] | Mapping[str, Sequence[int]], name: str | None = None) -> str:

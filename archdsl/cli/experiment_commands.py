@@ -78,8 +78,8 @@ def sweep(specs: tuple[str, ...], choices: Choices, **options: Any) -> None:
         raise SystemExit(130) from None
     if options["dry_run"]:
         click.echo(done)
-    elif done.runs:
-        show(f"{api.compare(done.runs)}\n", None)
+    elif finished := done.runs:
+        show(f"{api.compare(finished)}\n", None)
     if done.failures:
         raise ArchError(*done.failures)
 

@@ -134,6 +134,10 @@ class Recipe(Frozen):
     test_flip: StrictBool = False
     score_every: Count = 1
 
+    def images_at_once(self, processes: int = 1) -> int:
+        """The most that one forward pass of one process takes."""
+        return -(-self.batch // (processes * self.accumulate))
+
 
 class Preprocessing(Frozen):
     """All that stands between an image file and the network's input."""

@@ -1,1 +1,1 @@
-"""Figures of runs and their results. They are drawn without pyplot, so no window or global state is involved."""
+"""Figures of runs and their results. They are drawn without pyplot, so no window opens."""

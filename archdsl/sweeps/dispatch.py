@@ -66,8 +66,7 @@ class Worker:
 
 def train_all(sweep: Sweep, devices: Sequence[str], display: Display) -> None:
     display.say(f"{sweep}\n")
-    finished = set(sweep.runs)
-    if jobs := [job for job in sweep.jobs() if job.request.out not in finished]:
+    if jobs := sweep.waiting():
         sweep.folder.mkdir(parents=True, exist_ok=True)
         with locked(sweep.folder):
             sweep.failures = _dispatch(jobs, devices[: len(jobs)], display)

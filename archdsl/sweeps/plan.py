@@ -132,23 +132,24 @@ class Sweep:
         folders = (Path(str(job.request.out)) for variant in self.variants for job in variant.jobs)
         return [folder for folder in folders if is_run(folder) and RunFolder.open(folder).is_finished()]
 
+    def waiting(self) -> list[Job]:
+        finished = set(self.runs)
+        return [job for job in self.jobs() if job.request.out not in finished]
+
     def __repr__(self) -> str:
         names = list(self.variants[0].values)
         rows = [["network", *names, "Epochs", "Parameters", "MACs", "Memory", "Tera-MACs a run", "Done"]]
-        left, finished = 0.0, set(self.runs)
+        left, waiting = 0.0, {job.request.out for job in self.waiting()}
         for program, values, images, jobs in self.variants:
-            report, recipe, done = (
-                Report(program.network),
-                program.recipe,
-                sum(job.request.out in finished for job in jobs),
-            )
+            report, recipe = Report(program.network), program.recipe
+            done = sum(job.request.out not in waiting for job in jobs)
             work = PASSES_A_STEP * report.macs * images * recipe.epochs / 1e12
             left += work * (len(jobs) - done)
             counts = (f"{number:,}" for number in (recipe.epochs, report.parameters, report.macs))
-            memory = size_in_bytes(report.memory(-(-recipe.batch // recipe.accumulate)).training)
+            memory = size_in_bytes(report.memory(recipe.images_at_once()).training)
             rows.append([report.name, *values.values(), *counts, memory, f"{work:,.2f}", f"{done}/{len(jobs)}"])
-        waiting = [job.request.out not in finished for job in self.jobs()]
-        total = f"{sum(waiting)} of {len(waiting)} runs to train in {self.folder}: {left:,.2f} tera-MACs"
+        runs = len(self.variants) * len(self.seeds)
+        total = f"{len(waiting)} of {runs} runs to train in {self.folder}: {left:,.2f} tera-MACs"
         return f"{aligned(rows, range(1 + len(names), len(rows[0])))}\n\n{total}"
 
 

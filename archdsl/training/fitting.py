@@ -54,7 +54,6 @@ class Request:
             raise error("argument", f"the seed must be a whole number of 0 or more, but got {self.seed!r}")
         if self.reset and not self.pretrained:
             raise error("argument", "--reset picks layers to leave out of --pretrained, which is not given")
-        require_one_meaning(self.data, self.data_dir)
         if self.tensorboard:
             require("tensorboard", "tensorboard", "TensorBoard")
 
@@ -76,6 +75,7 @@ def data_of(run: RunFolder, data: Any, data_dir: Any) -> DataSet:
 
 def unfitted(request: Request) -> Program:
     """The network as the spec alone gives it, so that a mistake in it is reported before any data is read."""
+    require_one_meaning(request.data, request.data_dir)
     assumed = {"input": (3, 224, 224), "classes": 2}
     return elaborate(request.spec, request.overrides, request.network, data=name_of(request.data), assumed=assumed)
 

@@ -38,9 +38,7 @@ def _scorer(run: Run, best: bool, device: torch.device, images: int) -> Scorer:
         from ..optimize import optimized
 
         model = optimized(model, network)
-    return Scorer(
-        model, Pipeline(run.record.preprocessing, device), -(-recipe.batch // recipe.accumulate), recipe.test_flip
-    )
+    return Scorer(model, Pipeline(run.record.preprocessing, device), recipe.images_at_once(), recipe.test_flip)
 
 
 def _store(preprocessing: Preprocessing, samples: Samples, device: torch.device) -> Store:

@@ -3,7 +3,6 @@
 import hashlib
 import os
 from contextlib import nullcontext
-from math import ceil
 from pathlib import Path
 from typing import Any
 
@@ -133,7 +132,7 @@ def _prepare(model: nn.Module, program: Program, optimize: bool, team: Team) -> 
 
 def _sample(store: Store, preprocessing: Preprocessing, recipe: Recipe, team: Team) -> Tensor:
     """A batch of the size that the model will see."""
-    count = min(len(store), ceil(recipe.batch / team.size / recipe.accumulate))
+    count = min(len(store), recipe.images_at_once(team.size))
     images, labels = next(store.batches([torch.arange(count) * len(store) // count]))
     _, height, width = preprocessing.input
     return Pipeline(preprocessing, team.device)(images, labels).x[..., :height, :width]

@@ -54,9 +54,7 @@ class Trainer:
         self.average = Average(model, recipe.average) if recipe.average else None
         self.result = self.average.model if self.average else model
         plain = Pipeline(record.preprocessing, team.device)
-        self.scorer = Scorer(
-            self.result, plain, -(-recipe.batch // team.size // recipe.accumulate), recipe.test_flip, record.precision
-        )
+        self.scorer = Scorer(self.result, plain, recipe.images_at_once(team.size), recipe.test_flip, record.precision)
         side_weights = {side.key: side.weight for side in network.side_outputs if side.weight}
         self.eager = Step(model, self.optimizer, self.pipeline, recipe, record.precision, team, side_weights)
         self.take_step = Captured(self.eager, recipe.batch) if record.optimize and team.can_capture else self.eager

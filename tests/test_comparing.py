@@ -175,3 +175,13 @@ def test_resuming_never_starts_over_on_trained_weights(cli, run):
         before = (folder / "weights.safetensors").stat().st_mtime_ns
         assert message in cli("train", "--resume", folder, code=code).output
         assert (folder / "weights.safetensors").stat().st_mtime_ns == before
+
+
+def test_curves_count_a_repeated_seed_once_as_the_table_does(run, drawn):
+    archdsl.plot([run("a", 0.5), run("b", 0.5), run("c", 0.8, seed=1)], "curves.png")
+    assert drawn[-1].axes[1].lines[-1].get_ydata()[-1] == pytest.approx(0.35)
+
+
+def test_a_folder_of_runs_may_have_a_data_sets_name(cli, original):
+    shutil.copytree(original, "shapes/earlier")
+    assert "1 of 1 runs" in cli("sweep", "lenet", "--data", "shapes", "--out", "shapes", "--dry-run").stdout

@@ -124,7 +124,7 @@ def training_options(command: Callable[..., None]) -> Callable[..., None]:
         ),
         option(
             "--seed",
-            type=click.IntRange(0),
+            type=click.IntRange(0, 2**63 - 1),
             default=0,
             show_default=True,
             metavar="N",

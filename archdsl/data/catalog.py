@@ -9,6 +9,7 @@ import numpy as np
 
 from ..diagnostics import error, suggest
 from ..files import cache_folder
+from ..runs import is_run
 from .downloads import READERS, read_official
 from .folders import SPLITS, images_in, read_folder
 from .samples import TEST, TRAIN, VALIDATION, DataSet, Entry, Samples
@@ -31,7 +32,8 @@ def require_one_meaning(data: Any, data_dir: str | os.PathLike[str] | None) -> N
     if data_dir or not (isinstance(data, str) and data in NAMES and os.path.isdir(data)):
         return
     is_the_same = data in READERS and Path(data).resolve() == (_home(None) / data).resolve()
-    if not is_the_same and any(path.parent != Path(data) for path in images_in(Path(data))):
+    folders = (path.parent for path in images_in(Path(data)))
+    if not is_the_same and any(folder != Path(data) and not is_run(folder) for folder in folders):  # runs hold plots
         hint = f"write ./{data} for the folder; for the data set, give --data-dir"
         raise error("data", f"{data} is both a data set's name and a folder of images here", hint=hint)
 

@@ -9,15 +9,15 @@ from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from ..runs.comparison import Spread, measured
+from ..runs.comparison import History, Spread, measured
 from .figures import colour_of, drawing, legend_below
 
-History = list[dict[str, float]]
+Histories = Sequence[tuple[int, History]]  # with the seed of each
 SPLIT_LINES: dict[str, Any] = {"train": (":", "."), "val": ("--", "x"), "test": ("-", "s")}
 MARKED_EPOCHS = 30  # more dots than this would merge
 
 
-def draw_curves(variants: Mapping[str, Sequence[History]], path: str | PathLike[str]) -> None:
+def draw_curves(variants: Mapping[str, Histories], path: str | PathLike[str]) -> None:
     """For each name, the mean of its histories in a band of one standard deviation."""
     is_alone = len(variants) == 1
     with drawing(path, 9, 3.6) as figure:
@@ -44,18 +44,18 @@ def draw_curves(variants: Mapping[str, Sequence[History]], path: str | PathLike[
         legend_below(figure, legend)
 
 
-def _points(histories: Sequence[History], measure: str) -> list[tuple[float, float, float]]:
-    by_epoch: dict[float, list[float]] = {}
-    for epoch in (epoch for history in histories for epoch in history):
-        if (value := measured(epoch, measure)) is not None:
-            by_epoch.setdefault(epoch["epoch"], []).append(value)
-    spreads = ((epoch, Spread.of(values)) for epoch, values in sorted(by_epoch.items()))
-    return [(epoch, mean, sd or 0) for epoch, (mean, sd) in spreads]
+def _points(histories: Histories, measure: str) -> list[tuple[float, float, float]]:
+    by_epoch: dict[float, list[tuple[int, float | None]]] = {}
+    for seed, history in histories:
+        for epoch in history:
+            by_epoch.setdefault(epoch["epoch"], []).append((seed, measured(epoch, measure)))
+    spreads = ((epoch, Spread.over_seeds(by_epoch[epoch])) for epoch in sorted(by_epoch))
+    return [(epoch, spread.mean, spread.sd or 0) for epoch, spread in spreads if spread]
 
 
-def _hide_spikes(axes: Axes, variants: Mapping[str, Sequence[History]]) -> None:
+def _hide_spikes(axes: Axes, variants: Mapping[str, Histories]) -> None:
     """While the running statistics are young, a held-out loss can be huge, and would flatten all the rest."""
-    losses = [epoch["train_loss"] for histories in variants.values() for history in histories for epoch in history]
+    losses = [epoch["train_loss"] for histories in variants.values() for _, history in histories for epoch in history]
     last = [float(np.asarray(line.get_ydata())[-1]) for line in axes.lines]
     if axes.get_ylim()[1] > (top := 2 * max(*losses, *last)) > 0:
         axes.set_ylim(0, top)

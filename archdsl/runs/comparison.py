@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean, stdev
@@ -22,14 +22,22 @@ NETWORK, DATA, EPOCHS = "network", "data", "train.epochs"
 OPTIONS = ("pretrained", "precision", "optimize")
 WHOLE = 10_000  # a length at which `show` cuts no setting short
 
+History = list[dict[str, float]]
+
 
 class Spread(NamedTuple):
     mean: float
     sd: float | None  # the sample standard deviation; None for one seed
 
     @classmethod
-    def of(cls, values: Sequence[float]) -> "Spread":
-        return cls(fmean(values), stdev(values) if len(values) > 1 else None)
+    def over_seeds(cls, values: Iterable[tuple[int, float | None]]) -> "Spread | None":
+        """Of each run's seed and value. Runs with one seed are not independent, so they count once."""
+        by_seed: dict[int, list[float]] = {}
+        for seed, value in values:
+            if value is not None:
+                by_seed.setdefault(seed, []).append(value)
+        means = list(map(fmean, by_seed.values()))
+        return cls(fmean(means), stdev(means) if len(means) > 1 else None) if means else None
 
 
 class Design(NamedTuple):
@@ -63,28 +71,20 @@ class Variant:
 
     design: Design
     runs: list[RunFolder] = field(default_factory=list)
-    histories: list[list[dict[str, float]]] = field(default_factory=list)
+    histories: list[tuple[int, History]] = field(default_factory=list)  # with the seed of each
     labels: dict[str, str] = field(default_factory=dict)  # the settings that tell it from the others
 
     @property
     def seeds(self) -> list[int]:
         return sorted({run.record.seed for run in self.runs})
 
-    def over_seeds(self, values: Iterable[float | None]) -> Spread | None:
-        """Of a value for each run. Runs with one seed are not independent, so they count once."""
-        by_seed: dict[int, list[float]] = {}
-        for run, value in zip(self.runs, values, strict=True):
-            if value is not None:
-                by_seed.setdefault(run.record.seed, []).append(value)
-        return Spread.of(list(map(fmean, by_seed.values()))) if by_seed else None
-
     def result(self, measure: str) -> Spread | None:
         """After the last epoch, and never the best, which would let the test split choose."""
-        return self.over_seeds(measured(history[-1], measure) for history in self.histories)
+        return Spread.over_seeds((seed, measured(history[-1], measure)) for seed, history in self.histories)
 
     @property
     def seconds(self) -> float:
-        return fmean(sum(epoch["seconds"] for epoch in history) for history in self.histories)
+        return fmean(sum(epoch["seconds"] for epoch in history) for _, history in self.histories)
 
     def settings(self) -> dict[str, Any]:
         """Everything that a variant can differ in, by the name that `--set` gives it."""
@@ -143,7 +143,7 @@ def variants_of(runs: Iterable[RunFolder]) -> list[Variant]:
         key = design.source, record.recipe.model_dump_json(), Path(record.data or "").name, images, *options
         variant = found.setdefault(key, Variant(design))
         variant.runs.append(run)
-        variant.histories.append(run.metrics())
+        variant.histories.append((record.seed, run.metrics()))
     variants = list(found.values())
     _label(variants)
     networks = list(dict.fromkeys(variant.labels[NETWORK] for variant in variants))

@@ -152,7 +152,7 @@ class Trainer:
         if is_best:
             save_tensors(self.run.folder / BEST, self.result.state_dict())
         self.run.write_metrics(self.history)
-        draw_curves({self.record.network: [self.history]}, self.run.folder / "curves.png")
+        draw_curves({self.record.network: [(self.record.seed, self.history)]}, self.run.folder / "curves.png")
         if self.record.tensorboard:
             board = require("torch.utils.tensorboard", "tensorboard", "TensorBoard")
             # purge_step hides what a run that was killed had logged after its checkpoint.

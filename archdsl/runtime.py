@@ -14,9 +14,9 @@ from torch import Tensor, nn
 from .diagnostics import error
 from .emit.pytorch import pytorch_source
 from .emit.table import size_in_bytes
-from .garbage import uncollected
 from .ir import MAIN, Network, layers_of
 from .ops import op_of
+from .support.garbage import uncollected
 
 
 @uncollected()

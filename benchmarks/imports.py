@@ -11,7 +11,7 @@ import torch
 from torchvision import models
 
 import archdsl
-from archdsl.importer import named_model
+from archdsl.interop.importer import named_model
 
 TIMM = """
 resnet50 resnet26d seresnext26d_32x4d ecaresnet26t resnest14d res2net50_26w_4s skresnet18 efficientnet_b0

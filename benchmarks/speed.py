@@ -12,9 +12,9 @@ import torch
 from torch import nn
 
 import archdsl
-from archdsl import bench
 from archdsl.elaborate import elaborate
-from archdsl.optimize import disagreement, optimized, tuning
+from archdsl.experiments import bench
+from archdsl.fastpath import disagreement, optimized, tuning
 from archdsl.runtime import build
 from archdsl.training.hardware import choose_device, tuned_process
 

@@ -17,8 +17,8 @@ from lsprotocol import types
 from pygls.lsp.client import LanguageClient
 
 import archdsl
-from archdsl import bench
 from archdsl.elaborate import bundled_specs, elaborate
+from archdsl.experiments import bench
 
 FIRST_STEP = """
 import os, sys

@@ -54,7 +54,7 @@ def cli():
 @pytest.fixture
 def always_fast(monkeypatch):
     """Takes our own kernels at every choice, where timing would often pick PyTorch's for such small tensors."""
-    from archdsl.optimize import fused, products, tuning
+    from archdsl.fastpath import fused, products, tuning
 
     def choose(key, device, trials, margin=None):
         if key.startswith("network"):

@@ -108,7 +108,7 @@ def test_mistakes_name_their_cause(cli, arguments, code, cause):
 
 
 def test_bench(cli, net, monkeypatch):
-    from archdsl import bench
+    from archdsl.experiments import bench
 
     monkeypatch.setattr(bench, "LEAST_SECONDS", 0)
     monkeypatch.setattr(bench, "TURN_SECONDS", 0)

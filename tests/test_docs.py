@@ -9,9 +9,9 @@ import pytest
 
 import archdsl
 from archdsl.cli import main
+from archdsl.fastpath.rewrites import REWRITES
 from archdsl.ops import OPS
 from archdsl.ops.code import HELPERS
-from archdsl.optimize.rewrites import REWRITES
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

@@ -4,7 +4,7 @@ import torch
 from comparing import shake
 
 import archdsl
-from archdsl.export import export
+from archdsl.interop.export import export
 
 
 @pytest.mark.parametrize(

@@ -11,9 +11,9 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import archdsl
-from archdsl.optimize import disagreement, fast_path_of, tuning
-from archdsl.optimize.cpu import tiled
-from archdsl.optimize.cpu.schemes import SCHEMES
+from archdsl.fastpath import disagreement, fast_path_of, tuning
+from archdsl.kernels.cpu import winograd
+from archdsl.kernels.cpu.schemes import SCHEMES
 
 SMALL_EXPNET = {"input": (3, 16, 16), "depth": 0.25, "growth": 12}
 SMALL_VGG = {"input": (3, 8, 8), "config": [20, "M", 70, 70, "M", 33, "M", 18], "hidden": 80, "classes": 5}
@@ -78,15 +78,15 @@ def test_bundled_networks_on_any_number_of_threads(always_fast, name, parameters
 @pytest.mark.parametrize(("resident", "panel_groups"), [(True, 1), (True, 2), (False, 1), (False, 2)])
 def test_every_scheme_and_blocking_equals_conv2d(scheme, size, resident, panel_groups):
     torch.manual_seed(0)
-    side, blocking = SCHEMES[scheme].taps, tiled.Blocking(scheme, 4, 32, 16, resident, panel_groups)
+    side, blocking = SCHEMES[scheme].taps, winograd.Blocking(scheme, 4, 32, 16, resident, panel_groups)
     x, weight, dy = (
         torch.randn(shape).contiguous(memory_format=torch.channels_last).requires_grad_()
         for shape in ((11, 37, *size), (83, 37, side, side), (11, 83, *size))
     )
     bias = torch.randn(83, requires_grad=True)
     expected = torch.conv2d(x, weight, bias, padding=side // 2).relu()
-    assert gap([tiled.forward(x, weight, None, bias, True, blocking)], [expected]) < 2e-6
-    found = tiled.backward(dy, expected, x, weight, None, (True, True, True), blocking)
+    assert gap([winograd.forward(x, weight, None, bias, True, blocking)], [expected]) < 2e-6
+    found = winograd.backward(dy, expected, x, weight, None, (True, True, True), blocking)
     for ours, theirs in zip(found, torch.autograd.grad(expected, (x, weight, bias), dy), strict=True):
         assert gap([ours], [theirs]) < 2e-6
 
@@ -263,13 +263,13 @@ def test_timing_is_invisible_and_remembered(net, tmp_path, monkeypatch):
 def test_the_check_catches_a_faulty_kernel(expnet, monkeypatch):
     fast, _, x = expnet
     assert disagreement(fast, x) is None
-    backward = tiled.backward
-    monkeypatch.setattr(tiled, "backward", lambda dy, gate, *rest: backward(dy, None, *rest))
+    backward = winograd.backward
+    monkeypatch.setattr(winograd, "backward", lambda dy, gate, *rest: backward(dy, None, *rest))
     assert "gradients differ" in disagreement(fast, x)
 
 
 def test_memory_is_linear_in_depth_and_under_half(always_fast):
-    from archdsl.bench import peak_bytes
+    from archdsl.experiments.bench import peak_bytes
 
     def peak(depth, optimize):
         model, x = archdsl.load("expnet", depth=depth, optimize=optimize), torch.randn(8, 3, 32, 32)

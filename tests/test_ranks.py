@@ -11,9 +11,9 @@ from photos import TINY, make_folder
 
 import archdsl
 from archdsl.elaborate import elaborate
-from archdsl.ranks import Ranks
+from archdsl.probes.features import find_steps
+from archdsl.probes.ranks import Ranks
 from archdsl.runtime import build, main_output
-from archdsl.taps import find_steps
 
 
 def test_features_are_what_hooks_see():

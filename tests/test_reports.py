@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import archdsl
-from archdsl.bench import peak_bytes
+from archdsl.experiments.bench import peak_bytes
 
 HOSTILE = '=</script><img src=x onerror=alert(1)>|*a*\\ $&_%#~^["'
 

@@ -27,7 +27,7 @@ RECIPE = {
 CHILD = """
 import sys
 from archdsl.cli import main
-from archdsl.optimize.module import FastPath
+from archdsl.fastpath.module import FastPath
 from archdsl.training import loop
 loop.SAVE_SECONDS = loop.SAVE_RATIO = 0
 FastPath._is_faster = lambda *arguments: True

@@ -12,8 +12,8 @@ import torch
 from photos import TINY, make_folder
 
 import archdsl
+from archdsl.experiments.sweeps import dispatch
 from archdsl.runs import RunFolder
-from archdsl.sweeps import dispatch
 from archdsl.syntax import split_at_commas
 from archdsl.training.hardware import every_device
 

@@ -12,7 +12,7 @@ from torch.utils.data import TensorDataset
 import archdsl
 from archdsl import ArchError
 from archdsl.ir.recipe import Cosine, OneCycle, Steps
-from archdsl.optimize.cpu import tiled
+from archdsl.kernels.cpu import winograd
 from archdsl.training import loop, step
 from archdsl.training.optimizer import rate_factor
 
@@ -187,8 +187,8 @@ def test_out_of_memory_names_a_batch_to_try(train, monkeypatch):
 
 
 def test_a_faulty_fast_path_is_not_used(train, monkeypatch, capsys):
-    forward = tiled.forward
-    monkeypatch.setattr(tiled, "forward", lambda *arguments: -forward(*arguments))
+    forward = winograd.forward
+    monkeypatch.setattr(winograd, "forward", lambda *arguments: -forward(*arguments))
     found = train(quiet=False, epochs=1).weights()
     assert "the plain one is used" in capsys.readouterr().err
     assert gap(found.values(), train(epochs=1, optimize=False).weights().values()) < 1e-3

@@ -29,7 +29,7 @@ def test_the_kernels_compile_for_a_gpu():
 def use_gpu_kernels():
     import torch
 
-    from archdsl.optimize.module import FastPath
+    from archdsl.fastpath.module import FastPath
 
     torch.Tensor.is_cpu = False
     FastPath.applies = lambda *arguments: True

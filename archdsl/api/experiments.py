@@ -9,10 +9,10 @@ from .networks import Location, program_and_model, several
 from .training import request_for
 
 if TYPE_CHECKING:
-    from ..ranks import Ranks
+    from ..experiments.compare import Comparison
+    from ..experiments.sweeps.plan import Sweep
+    from ..probes.ranks import Ranks
     from ..runs import RunFolder
-    from ..runs.results import Comparison
-    from ..sweeps.plan import Sweep
 
 RANK_IMAGES, RANK_TOLERANCE = 64, 1e-5
 RANK_BATCH = 8  # every measured output of a batch is held at once
@@ -35,8 +35,8 @@ def sweep(
 
     The other options are those of `train`. The result has `runs` and `failures`, and prints as the plan.
     """
-    from ..sweeps.dispatch import train_all
-    from ..sweeps.plan import Sweep
+    from ..experiments.sweeps.dispatch import train_all
+    from ..experiments.sweeps.plan import Sweep
     from ..training.hardware import device_named, every_device
     from ..training.progress import Display
 
@@ -52,8 +52,8 @@ def sweep(
 
 def compare(runs: Location | Iterable[Location], /) -> "Comparison":
     """The finished runs among these, and in these folders, averaged over seeds. It imports no torch."""
+    from ..experiments.compare import Comparison
     from ..runs.comparison import open_runs
-    from ..runs.results import Comparison
 
     return Comparison(open_runs(several(runs)))
 
@@ -65,10 +65,10 @@ def plot(
 
     Returns the runs that had not come far enough to be drawn.
     """
-    from ..plots import variants
+    from ..experiments import plot as plotting
     from ..runs.comparison import open_runs
 
-    return variants.plot(open_runs(several(runs)), output, x, y)
+    return plotting.plot(open_runs(several(runs)), output, x, y)
 
 
 def rank(
@@ -85,8 +85,8 @@ def rank(
     network: str | None = None,
 ) -> "Ranks":
     """How many dimensions the feature maps span at the steps `at`, in a run or in an untrained spec."""
-    from ..ranks import Ranks
-    from ..taps import find_steps
+    from ..probes.features import find_steps
+    from ..probes.ranks import Ranks
     from ..training import inference
     from ..training.run import Run
 

@@ -41,7 +41,7 @@ def load(spec: Location, /, *, optimize: bool = False, network: str | None = Non
     """
     program, model = program_and_model(spec, parameters, network)
     if optimize:
-        from ..optimize import optimized
+        from ..fastpath import optimized
 
         return optimized(model, program.network)
     return model
@@ -73,7 +73,7 @@ def features(
 
     A name is a path, such as "stage2.3", or else stands for every step with that label, block or op.
     """
-    from ..taps import find_steps, tapped
+    from ..probes.features import find_steps, tapped
 
     program, model = program_and_model(spec, parameters, network)
     return tapped(model, program.network, find_steps(program.network, several(names)))
@@ -84,6 +84,6 @@ def from_module(model: "nn.Module", input: Sequence[int] | Mapping[str, Sequence
 
     `input` is a shape without the batch axis, or a dict of them in the order of `forward`'s arguments.
     """
-    from .. import importer
+    from ..interop import importer
 
     return importer.from_module(model, input, name)

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from ..diagnostics import ArchError
-from ..files import PLOT_FORMATS
+from ..support.files import PLOT_FORMATS
 from .options import (
     Choices,
     assignments,

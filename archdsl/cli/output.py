@@ -29,7 +29,7 @@ def show(text: str, path: Path | None, is_spec: bool = False) -> None:
 
 
 def save(path: Path, content: bytes, is_spec: bool = False) -> None:
-    from ..files import replacing
+    from ..support.files import replacing
 
     if path.suffix == ".arch" and not is_spec:
         raise error("file", f"{path} names a spec, and this output is not one")

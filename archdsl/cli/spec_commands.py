@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 
 from ..diagnostics import ArchError, Diagnostic
-from ..files import PLOT_FORMATS
+from ..support.files import PLOT_FORMATS
 from .options import (
     Choices,
     assignments,
@@ -85,10 +85,10 @@ def analyze(
 def _effective_field(spec: str, layer: str | None, output: Path | None, as_json: bool, choices: Choices) -> None:
     require_suffix(output, PLOT_FORMATS, "-o")
     load_torch()
-    from .. import effective_field
     from ..analysis import Report
     from ..api.networks import program_and_model
     from ..ir import dims_text
+    from ..probes import effective_field
 
     program, model = program_and_model(spec, choices.expressions(), choices.network)
     field = effective_field.measure(model, Report(program.network), layer)
@@ -179,7 +179,7 @@ def graph(
 def fmt(paths: tuple[Path, ...], only_checks: bool) -> None:
     """Rewrite specs, and the specs in folders, in the one style."""
     from ..elaborate import Sources
-    from ..files import write_text
+    from ..support.files import write_text
     from ..syntax.formatter import formatted
 
     fails = False
@@ -204,7 +204,7 @@ def fmt(paths: tuple[Path, ...], only_checks: bool) -> None:
 @click.option("--stdio", is_flag=True, hidden=True)  # some clients always pass it
 def lsp(stdio: bool) -> None:
     """Run the language server on standard input and output."""
-    from ..extras import require
+    from ..support.extras import require
 
     require("pygls", "lsp", "the language server")
     from ..lsp.server import server

@@ -5,7 +5,7 @@ import gc
 import importlib
 import sys
 
-from ..garbage import uncollected
+from ..support.garbage import uncollected
 
 
 def load_torch() -> None:

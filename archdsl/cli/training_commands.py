@@ -7,7 +7,7 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
-from ..files import PLOT_FORMATS
+from ..support.files import PLOT_FORMATS
 from .options import (
     Choices,
     complete_spec,
@@ -46,8 +46,8 @@ def train(spec: str | None, data: str | None, resume: str | None, choices: Choic
         raise click.UsageError("give a SPEC and --data (try --data shapes), or --resume RUN")
     load_torch()
     from .. import api
+    from ..training.distributed import leads
     from ..training.stopping import Stopped
-    from ..training.team import leads
 
     try:
         if resume:
@@ -79,9 +79,9 @@ def eval_(run_folder: str, confusion: Path | None, as_json: bool, **options: Any
     load_torch()
     from ..emit.table import aligned
     from ..plots.confusion import draw_confusion
+    from ..training.distributed import leads
     from ..training.inference import evaluate
     from ..training.run import Run
-    from ..training.team import leads
 
     run = Run.open(run_folder)
     split, scores = evaluate(run, **options)
@@ -137,7 +137,7 @@ def export(spec: str, output: Path, choices: Choices) -> None:
     """Write a network for any batch size, checked against the module."""
     load_torch()
     from ..api.networks import program_and_model
-    from ..export import export
+    from ..interop.export import export
     from ..runs import is_run
 
     program, model = program_and_model(spec, choices.expressions(), choices.network)
@@ -162,8 +162,8 @@ def bench(
     """Time training and inference beside plain PyTorch."""
     program = choices.program(spec)
     load_torch()
-    from ..bench import OURS, benchmark
     from ..emit.table import aligned, size_in_bytes
+    from ..experiments.bench import OURS, benchmark
 
     result = benchmark(program.network, batch or program.recipe.batch, precision, device, compiles)
     if as_json:
@@ -196,7 +196,7 @@ def import_(source: str, input_size: str | None, output: Path | None) -> None:
         )
     given = input_shapes(input_size) if input_size else None
     load_torch()
-    from ..importer import from_module, named_model
+    from ..interop.importer import from_module, named_model
 
     model, usual = named_model(source)
     if not (shapes := given or usual):

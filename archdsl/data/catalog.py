@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from ..diagnostics import error, suggest
-from ..files import cache_folder
 from ..runs import is_run
+from ..support.files import cache_folder
 from .downloads import READERS, read_official
 from .folders import SPLITS, images_in, read_folder
 from .samples import TEST, TRAIN, VALIDATION, DataSet, Entry, Samples

@@ -10,7 +10,7 @@ import numpy as np
 from filelock import FileLock
 
 from ..diagnostics import error
-from ..extras import require
+from ..support.extras import require
 from .samples import TEST, TRAIN, DataSet, Samples
 
 READERS = {

@@ -6,10 +6,10 @@ from os import PathLike
 from typing import Any, NamedTuple
 
 from ..diagnostics import ArchError, Diagnostic, Source, Span, error, suggest
-from ..garbage import uncollected
 from ..ir import Network, Shape
 from ..ir.recipe import PARTS, Recipe
 from ..ops.code import HELPERS, RESERVED, is_plain_name
+from ..support.garbage import uncollected
 from ..syntax import parse_expression
 from .budget import LimitError
 from .expressions import Evaluator

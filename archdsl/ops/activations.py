@@ -22,13 +22,13 @@ class Activation(Op):
         return f"{self.torch[1]}({inputs[0]})"
 
 
-class Invertible(Activation):
+class DerivedFromOutput(Activation):
     """An activation whose gradient follows from its output."""
 
     keeps_input, keeps_output = False, True
 
 
-class Relu(Invertible, name="relu"):
+class Relu(DerivedFromOutput, name="relu"):
     """max(x, 0)."""
 
     torch = "nn.ReLU", "F.relu"
@@ -37,19 +37,19 @@ class Relu(Invertible, name="relu"):
         return Call("nn.ReLU", Setting("inplace", True, False))
 
 
-class Sigmoid(Invertible, name="sigmoid"):
+class Sigmoid(DerivedFromOutput, name="sigmoid"):
     """1 / (1 + exp(-x))."""
 
     torch = "nn.Sigmoid", "torch.sigmoid"
 
 
-class Tanh(Invertible, name="tanh"):
+class Tanh(DerivedFromOutput, name="tanh"):
     """The hyperbolic tangent."""
 
     torch = "nn.Tanh", "torch.tanh"
 
 
-class Exp(Invertible, name="exp"):
+class Exp(DerivedFromOutput, name="exp"):
     """e to the power x."""
 
     torch = function_module("Exp", "x.exp()"), "torch.exp"

@@ -60,7 +60,7 @@ class Convolution(Weighted):
     family = "convolution"
     schemes = ("kaiming", "xavier")
 
-    def settle(
+    def resolve_geometry(
         self, x: Shape, out_channels: int, kernel_size: Ints, stride: Ints, dilation: Ints, groups: int, bias: bool
     ) -> None:
         self.rank = require_maps(self.name, x)
@@ -117,7 +117,7 @@ class Conv(Convolution, name="conv"):
         padding_mode: PaddingMode = "zeros",
         init: Scheme = "torch",
     ) -> None:
-        self.settle(x, out_channels, kernel_size, stride, dilation, groups, bias)
+        self.resolve_geometry(x, out_channels, kernel_size, stride, dilation, groups, bias)
         self.padding_mode, self.init, self.is_causal = padding_mode, init, padding == "causal"
         if padding == "same":
             if max(self.stride) > 1:
@@ -176,7 +176,7 @@ class ConvTranspose(Convolution, name="conv_transpose"):
         dilation: Extent = 1,
         init: Scheme = "torch",
     ) -> None:
-        self.settle(x, out_channels, kernel_size, stride, dilation, groups, bias)
+        self.resolve_geometry(x, out_channels, kernel_size, stride, dilation, groups, bias)
         self.padding, self.extra = each_axis("padding", padding, x), each_axis("output_padding", output_padding, x)
         if any(extra >= max(steps) for extra, *steps in zip(self.extra, self.stride, self.dilation, strict=True)):
             raise error("argument", "output_padding must be less than the stride or the dilation")

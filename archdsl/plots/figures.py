@@ -10,7 +10,7 @@ from matplotlib import colormaps, rc_context
 from matplotlib.figure import Figure
 
 from ..diagnostics import error
-from ..files import PLOT_FORMATS, replacing
+from ..support.files import PLOT_FORMATS, replacing
 
 
 @contextmanager

@@ -14,9 +14,9 @@ from pydantic import TypeAdapter, ValidationError
 from ..diagnostics import ArchError, error
 from ..elaborate import Expression, Program, Sources, elaborate
 from ..elaborate.program import RECIPE_PREFIX
-from ..files import write_text
 from ..ir.frozen import Frozen
 from ..ir.recipe import Preprocessing, Recipe
+from ..support.files import write_text
 
 FORMAT = 1
 RECORD, METRICS, HELD_OUT, LOCK = "run.json", "metrics.jsonl", "held_out.json", ".lock"

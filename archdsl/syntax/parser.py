@@ -11,7 +11,7 @@ from lark import Lark, Token, Tree, UnexpectedInput
 from lark.lark import PostLex
 
 from ..diagnostics import ArchError, Diagnostic, Source, Span
-from ..files import cache_folder
+from ..support.files import cache_folder
 from .mistakes import explain
 
 GRAMMAR = Path(__file__).with_name("grammar.lark")

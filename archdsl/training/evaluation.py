@@ -10,8 +10,8 @@ from torch import Tensor, nn
 from ..data.augment import Pipeline
 from ..data.store import Store
 from ..runtime import main_output
+from .distributed import Distributed
 from .hardware import autocast
-from .team import Team
 
 
 class Scores(NamedTuple):
@@ -48,17 +48,17 @@ class Scorer(NamedTuple):
                 scores = (scores + main_output(self.model(x.flip(3))).float()) / 2 if self.test_flip else scores
             yield scores, labels
 
-    def score(self, store: Store, team: Team) -> Scores:
+    def score(self, store: Store, distributed: Distributed) -> Scores:
         """Each process takes its own samples, with none repeated to even out the shares."""
-        own = torch.arange(len(store))[team.rank :: team.size]
-        found = torch.zeros(3, len(store), device=team.device)
+        own = torch.arange(len(store))[distributed.rank :: distributed.size]
+        found = torch.zeros(3, len(store), device=distributed.device)
         results = []
         for scores, labels in self.logits(store, own):
             in_top5 = (scores.topk(min(5, scores.shape[1])).indices == labels[:, None]).any(1)
             results.append(torch.stack([F.cross_entropy(scores, labels, reduction="none"), scores.argmax(1), in_top5]))
         if results:
-            found[:, team.rank :: team.size] = torch.cat(results, 1)
-        losses, predicted, in_top5 = team.total(found).cpu().double()
+            found[:, distributed.rank :: distributed.size] = torch.cat(results, 1)
+        losses, predicted, in_top5 = distributed.total(found).cpu().double()
         pairs = torch.stack([store.labels.cpu(), predicted.long()])
         accuracy = (pairs[0] == pairs[1]).double().mean()
         return Scores(len(store), float(losses.mean()), float(accuracy), float(in_top5.mean()), pairs)

@@ -15,10 +15,10 @@ from ..data.splits import for_training
 from ..data.store import Store, survey
 from ..diagnostics import ArchError, error
 from ..elaborate import Program, Sources, elaborate
-from ..extras import require
 from ..ir import Network, dims_text
 from ..ir.recipe import CenterCrop, Preprocessing, RandomResizedCrop, Recipe, Statistics
 from ..runs import RunFolder
+from ..support.extras import require
 from . import pretrained
 from .hardware import precision_named
 
@@ -94,7 +94,7 @@ def takes_one_image(network: Network) -> bool:
     return len(network.inputs) == 1 and network.input_shape.rank == 3
 
 
-def settle(request: Request, look: Look = look_at) -> tuple[Program, DataSet, pretrained.Pretrained | None]:
+def fit_classifier(request: Request, look: Look = look_at) -> tuple[Program, DataSet, pretrained.Pretrained | None]:
     """Fit a classifier to the data. A caller with many requests passes a `look` that remembers."""
     alone = unfitted(request)
     if not takes_one_image(alone.network) or alone.network.output_shape.rank != 1:

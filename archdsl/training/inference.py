@@ -20,11 +20,11 @@ from ..diagnostics import error
 from ..elaborate import Program
 from ..ir.recipe import Preprocessing
 from ..runtime import build
+from .distributed import Distributed
 from .evaluation import Scorer, Scores
 from .fitting import Request, data_of, fitted, implied_input, preprocess, takes_one_image, unfitted
 from .hardware import advising_on_memory, choose_device, seeded, tuned_process
 from .run import Run
-from .team import Team
 
 # For fewer images, loading the kernels takes longer than they save.
 WORTH_OPTIMIZING = 500
@@ -35,7 +35,7 @@ def _scorer(run: Run, best: bool, device: torch.device, images: int) -> Scorer:
     network = run.program().network
     model, recipe = run.trained(network, best).to(device), run.record.recipe
     if run.record.optimize and images >= WORTH_OPTIMIZING:
-        from ..optimize import optimized
+        from ..fastpath import optimized
 
         model = optimized(model, network)
     return Scorer(model, Pipeline(run.record.preprocessing, device), recipe.images_at_once(), recipe.test_flip)
@@ -99,9 +99,9 @@ def evaluate(
     device: str | None = None,
 ) -> tuple[str, Scores]:
     split, samples = split_of(run, data, data_dir, split)
-    with Team(choose_device(device)) as team, advising_on_memory(run.record.recipe.batch):
-        store = _store(run.record.preprocessing, samples, team.device)
-        return split, _scorer(run, best, team.device, len(store)).score(store, team)
+    with Distributed(choose_device(device)) as distributed, advising_on_memory(run.record.recipe.batch):
+        store = _store(run.record.preprocessing, samples, distributed.device)
+        return split, _scorer(run, best, distributed.device, len(store)).score(store, distributed)
 
 
 @tuned_process()

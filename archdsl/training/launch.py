@@ -16,19 +16,19 @@ from ..data.splits import with_held_out
 from ..data.store import Store
 from ..diagnostics import error
 from ..elaborate import Program
+from ..fastpath import disagreement, fast_path_of, optimized
 from ..ir import layers_of, unused_layers
 from ..ir.recipe import Preprocessing, Recipe
-from ..optimize import disagreement, fast_path_of, optimized
 from ..runs.folder import Record, require_free, stored_specs
 from ..runtime import build
 from . import pretrained
-from .fitting import Look, Request, data_of, look_at, preprocess, settle, stores_of
+from .distributed import Distributed, leads
+from .fitting import Look, Request, data_of, fit_classifier, look_at, preprocess, stores_of
 from .hardware import advising_on_memory, best_precision, choose_device, seeded, tuned_process
 from .loop import Trainer
 from .optimizer import enter_training, freeze, require_labels
 from .progress import Display
 from .run import Run, locked
-from .team import Team, leads
 
 CHECKED_IMAGES = 16  # the plain path is slow, and may need far more memory than the fast one
 COPIES_TO_TRAIN = 4  # the weights, their gradients, the optimiser's state and a copy to check the fast path on
@@ -39,22 +39,22 @@ def start(request: Request, look: Look = look_at) -> Run:
     out, precision = None if request.out is None else Path(request.out), request.precision
     if out:
         require_free(out)
-    with Team(choose_device(request.device)) as team:
-        display = Display(team.leads and not request.quiet)
-        program, data, start_from = settle(request, look)
+    with Distributed(choose_device(request.device)) as distributed:
+        display = Display(distributed.leads and not request.quiet)
+        program, data, start_from = fit_classifier(request, look)
         recipe = program.recipe
-        with advising_on_memory(recipe.batch), seeded(request.seed, team.device):
-            model, skipped = first_model(request, program, start_from, team.device.type == "cpu")
+        with advising_on_memory(recipe.batch), seeded(request.seed, distributed.device):
+            model, skipped = first_model(request, program, start_from, distributed.device.type == "cpu")
             if start_from:
                 display.say(f"loaded {request.pretrained}" + f"; starting afresh: {', '.join(skipped)}" * bool(skipped))
             inherited = start_from.preprocessing if start_from else None
-            preprocessing, stores = preprocess(program, data, inherited, team.device)
-            model = _prepare(model, program, request.optimize, team)
-            sample = _sample(stores[TRAIN], preprocessing, recipe, team)
+            preprocessing, stores = preprocess(program, data, inherited, distributed.device)
+            model = _prepare(model, program, request.optimize, distributed)
+            sample = _sample(stores[TRAIN], preprocessing, recipe, distributed)
             _verify(model, sample, display)
             if precision == "auto":
                 identity = hashlib.sha256(f"{model} {request.optimize} {recipe.freeze}".encode()).hexdigest()[:12]
-                precision = team.from_leader(best_precision(model, sample, identity))
+                precision = distributed.from_leader(best_precision(model, sample, identity))
             specs, fields = stored_specs(program)
             is_named = isinstance(request.data, str) and request.data in NAMES
             record = Record(
@@ -71,8 +71,11 @@ def start(request: Request, look: Look = look_at) -> Run:
                 pretrained=request.pretrained,
                 tensorboard=request.tensorboard,
             )
-            run = Run(team.from_leader(team.leads and Run.create(out, record, specs, data.held_out).folder), record)
-            return _train(run, program, model, data, stores, team, display)
+            run = Run(
+                distributed.from_leader(distributed.leads and Run.create(out, record, specs, data.held_out).folder),
+                record,
+            )
+            return _train(run, program, model, data, stores, distributed, display)
 
 
 def first_model(
@@ -104,20 +107,22 @@ def resume(
         hint = f"to go on with other images, start a new run with --pretrained {run.folder}"
         raise error("data", f"the training images of {found.name} are not those that this run started with", hint=hint)
     with (
-        Team(choose_device(device)) as team,
+        Distributed(choose_device(device)) as distributed,
         advising_on_memory(record.recipe.batch),
-        seeded(record.seed, team.device),
+        seeded(record.seed, distributed.device),
     ):
         model = build(program.network)
-        stores = stores_of(found, record.preprocessing, record.recipe, team.device)
-        model = _prepare(model, program, record.optimize, team)
-        return _train(run, program, model, found, stores, team, Display(team.leads and not quiet), is_resumed=True)
+        stores = stores_of(found, record.preprocessing, record.recipe, distributed.device)
+        model = _prepare(model, program, record.optimize, distributed)
+        return _train(
+            run, program, model, found, stores, distributed, Display(distributed.leads and not quiet), is_resumed=True
+        )
 
 
-def _prepare(model: nn.Module, program: Program, optimize: bool, team: Team) -> nn.Module:
+def _prepare(model: nn.Module, program: Program, optimize: bool, distributed: Distributed) -> nn.Module:
     recipe, network = program.recipe, program.network
-    if recipe.batch < team.size:
-        raise error("recipe", f"a batch of {recipe.batch} can't be shared among {team.size} processes")
+    if recipe.batch < distributed.size:
+        raise error("recipe", f"a batch of {recipe.batch} can't be shared among {distributed.size} processes")
     # Weights that no output depends on get no gradient, which DistributedDataParallel would wait for.
     trained = [network.body.output, *(side.step.output for side in network.side_outputs if side.weight)]
     unused = {layer.output: layer.name for layer in unused_layers(network, trained)}
@@ -125,17 +130,17 @@ def _prepare(model: nn.Module, program: Program, optimize: bool, team: Team) -> 
     freeze(model, [*recipe.freeze, *idle])
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise error("recipe", "there is nothing to train: the network has no weights, or all are frozen")
-    model = model.to(team.device)
+    model = model.to(distributed.device)
     enter_training(model, recipe.freeze)
-    return optimized(model, network, replayed=team.can_capture) if optimize else model
+    return optimized(model, network, replayed=distributed.can_capture) if optimize else model
 
 
-def _sample(store: Store, preprocessing: Preprocessing, recipe: Recipe, team: Team) -> Tensor:
+def _sample(store: Store, preprocessing: Preprocessing, recipe: Recipe, distributed: Distributed) -> Tensor:
     """A batch of the size that the model will see."""
-    count = min(len(store), recipe.images_at_once(team.size))
+    count = min(len(store), recipe.images_at_once(distributed.size))
     images, labels = next(store.batches([torch.arange(count) * len(store) // count]))
     _, height, width = preprocessing.input
-    return Pipeline(preprocessing, team.device)(images, labels).x[..., :height, :width]
+    return Pipeline(preprocessing, distributed.device)(images, labels).x[..., :height, :width]
 
 
 def _verify(model: nn.Module, sample: Tensor, display: Display) -> None:
@@ -160,23 +165,23 @@ def _train(
     model: nn.Module,
     data: DataSet,
     stores: dict[str, Store],
-    team: Team,
+    distributed: Distributed,
     display: Display,
     is_resumed: bool = False,
 ) -> Run:
-    with locked(run.folder) if team.leads else nullcontext():
+    with locked(run.folder) if distributed.leads else nullcontext():
         record, path = run.record, fast_path_of(model)
         for warning in program.warnings:
             display.say(str(warning))
-        trainer = Trainer(run, program.network, model, stores, team, display)
+        trainer = Trainer(run, program.network, model, stores, distributed, display)
         if is_resumed:
             trainer.restore()
-            _verify(model, _sample(stores[TRAIN], record.preprocessing, record.recipe, team), display)
+            _verify(model, _sample(stores[TRAIN], record.preprocessing, record.recipe, distributed), display)
         elif record.pretrained:
             trainer.save()  # so that resuming never needs the pretrained weights again
         counts = ", ".join(f"{len(store):,} {name}" for name, store in stores.items())
         display.say(f"{program.network.name} on {data.name} ({counts}; {len(data.classes)} classes) -> {run.folder}")
-        where = f"{team.device}" + f" x {team.size} processes" * (team.size > 1)
+        where = f"{distributed.device}" + f" x {distributed.size} processes" * (distributed.size > 1)
         display.say(f"{where}, {record.precision}, {'fast' if path and path.is_in_use() else 'plain'} path")
         trainer.train()
     return run

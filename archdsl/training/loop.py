@@ -14,19 +14,19 @@ from ..data.augment import Pipeline
 from ..data.samples import TRAIN, VALIDATION
 from ..data.store import Store
 from ..diagnostics import error
-from ..extras import require
+from ..fastpath import tuning
+from ..fastpath.cuda_graph import Captured
 from ..ir import Network
-from ..optimize import tuning
-from ..optimize.replay import Captured
 from ..runs.folder import BEST, CHECKPOINT, WEIGHTS
+from ..support.extras import require
 from .averaging import Average
+from .distributed import Distributed
 from .evaluation import Scorer
 from .optimizer import Optimizer, enter_training, rate_factor
 from .progress import Display
 from .run import Run, load_tensors, save_tensors
 from .step import Step
 from .stopping import Signals, Stopped
-from .team import Team
 
 SAVE_SECONDS = 600  # inside a long epoch
 # Saving waits until training has run this many times as long as the last save took, which matters for short epochs.
@@ -45,20 +45,30 @@ class Trainer:
     """A step's randomness depends only on the seed and its number, so the weights and that number are all the state."""
 
     def __init__(
-        self, run: Run, network: Network, model: nn.Module, stores: dict[str, Store], team: Team, display: Display
+        self,
+        run: Run,
+        network: Network,
+        model: nn.Module,
+        stores: dict[str, Store],
+        distributed: Distributed,
+        display: Display,
     ) -> None:
-        self.run, self.model, self.stores, self.team, self.display = run, model, stores, team, display
+        self.run, self.model, self.stores, self.distributed, self.display = run, model, stores, distributed, display
         self.record, self.recipe = record, recipe = run.record, run.record.recipe
         self.optimizer = Optimizer(model, recipe, fused=record.optimize)
-        self.pipeline = Pipeline(record.preprocessing, team.device, recipe.augment)
+        self.pipeline = Pipeline(record.preprocessing, distributed.device, recipe.augment)
         self.average = Average(model, recipe.average) if recipe.average else None
         self.result = self.average.model if self.average else model
-        plain = Pipeline(record.preprocessing, team.device)
-        self.scorer = Scorer(self.result, plain, recipe.images_at_once(team.size), recipe.test_flip, record.precision)
+        plain = Pipeline(record.preprocessing, distributed.device)
+        self.scorer = Scorer(
+            self.result, plain, recipe.images_at_once(distributed.size), recipe.test_flip, record.precision
+        )
         side_weights = {side.key: side.weight for side in network.side_outputs if side.weight}
-        self.eager = Step(model, self.optimizer, self.pipeline, recipe, record.precision, team, side_weights)
-        self.take_step = Captured(self.eager, recipe.batch) if record.optimize and team.can_capture else self.eager
-        self.sizes = batch_sizes(len(stores[TRAIN]), recipe.batch, 2 * team.size)
+        self.eager = Step(model, self.optimizer, self.pipeline, recipe, record.precision, distributed, side_weights)
+        self.take_step = (
+            Captured(self.eager, recipe.batch) if record.optimize and distributed.can_capture else self.eager
+        )
+        self.sizes = batch_sizes(len(stores[TRAIN]), recipe.batch, 2 * distributed.size)
         self.steps = recipe.epochs * len(self.sizes)
         self.step, self.seconds = 0, 0.0  # the seconds are those of this epoch
         self.history: list[dict[str, float]] = []
@@ -66,18 +76,18 @@ class Trainer:
         self.saved_at, self.save_seconds = time.perf_counter(), 0.0
 
     def train(self) -> None:
-        with self.signals.put_off(self.team.size == 1), self.display.bar:
+        with self.signals.put_off(self.distributed.size == 1), self.display.bar:
             while self.step < self.steps:
                 self._epoch()
 
     def _epoch(self) -> None:
         epoch, done = divmod(self.step, len(self.sizes))
-        title, store, team = f"{epoch + 1}/{self.recipe.epochs}", self.stores[TRAIN], self.team
+        title, store, distributed = f"{epoch + 1}/{self.recipe.epochs}", self.stores[TRAIN], self.distributed
         random = np.random.default_rng([self.record.seed, epoch])
         order, draws = torch.from_numpy(random.permutation(len(store))), self.pipeline.draw(len(store), random)
         own_order, own_draws = (
-            [batch[team.rank :: team.size] for batch in whole.split(self.sizes)[done:]]
-            for whole in (order, draws.to(team.device))
+            [batch[distributed.rank :: distributed.size] for batch in whole.split(self.sizes)[done:]]
+            for whole in (order, draws.to(distributed.device))
         )
         enter_training(self.model, self.recipe.freeze)
         started = time.perf_counter() - self.seconds
@@ -90,7 +100,9 @@ class Trainer:
             if self.average:
                 self.average.update(self.step)
             self.display.step(title, self.step, self.steps)
-            if self.step % len(self.sizes) and (team.device.type == "cpu" or self.step % GPU_STEPS_BETWEEN_CHECKS == 0):
+            if self.step % len(self.sizes) and (
+                distributed.device.type == "cpu" or self.step % GPU_STEPS_BETWEEN_CHECKS == 0
+            ):
                 self.seconds = time.perf_counter() - started
                 self._save_if(time.perf_counter() - self.saved_at > SAVE_SECONDS)
         loss, right = self._totals()[:2]
@@ -100,15 +112,17 @@ class Trainer:
         self._finish_epoch({**metrics, "seconds": seconds, "images_per_second": len(store) / seconds}, title)
 
     def _seed_dropout(self) -> None:
-        seed = int(np.random.SeedSequence([self.record.seed, self.step, self.team.rank, 1]).generate_state(1)[0])
+        seed = int(np.random.SeedSequence([self.record.seed, self.step, self.distributed.rank, 1]).generate_state(1)[0])
         # torch.manual_seed would record a stack trace at each call for every kind of device that isn't in use.
-        device = self.team.device
+        device = self.distributed.device
         (torch.default_generator if device.type == "cpu" else torch.get_device_module(device)).manual_seed(seed)
 
     def _totals(self, due: bool = False) -> list[float]:
         """The epoch's loss and right answers so far, whether a save is due, and any signal: over all processes."""
-        flags = torch.tensor([due and self.team.leads, bool(self.signals.number)], device=self.team.device)
-        totals = self.team.total(torch.cat([self.eager.totals, flags])).tolist()
+        flags = torch.tensor(
+            [due and self.distributed.leads, bool(self.signals.number)], device=self.distributed.device
+        )
+        totals = self.distributed.total(torch.cat([self.eager.totals, flags])).tolist()
         if not isfinite(totals[0]):
             raise self._diverged()
         return totals
@@ -126,11 +140,11 @@ class Trainer:
 
     def _finish_epoch(self, metrics: dict[str, Any], title: str) -> None:
         self._require_finite_weights()
-        self.team.share_buffers(self.result)
+        self.distributed.share_buffers(self.result)
         is_scored = metrics["epoch"] % self.recipe.score_every == 0 or self.step == self.steps
         for split, store in self.stores.items():
             if split != TRAIN and is_scored:
-                scores = self.scorer.score(store, self.team)
+                scores = self.scorer.score(store, self.distributed)
                 # Young running statistics can overflow a network that trains well, and JSON has no infinity.
                 metrics |= {
                     f"{split}_loss": scores.loss if isfinite(scores.loss) else None,
@@ -142,7 +156,7 @@ class Trainer:
         self.eager.totals.zero_()
         self.seconds = 0.0
         self.display.epoch(title, metrics)
-        if self.team.leads:
+        if self.distributed.leads:
             self._report(is_best)
         self._save_if(self.step == self.steps or time.perf_counter() - self.saved_at > SAVE_RATIO * self.save_seconds)
 
@@ -173,21 +187,23 @@ class Trainer:
 
     def save(self, totals: tuple[float, float] = (0.0, 0.0)) -> None:
         start = time.perf_counter()
-        self.team.share_buffers(self.model)
+        self.distributed.share_buffers(self.model)
         self._require_finite_weights()
-        if self.team.leads:
+        if self.distributed.leads:
             state = {"step": self.step, "seconds": self.seconds, "totals": totals, "history": self.history}
-            state |= {"scaler": self.eager.scaler.state_dict(), "plans": tuning.snapshot(self.team.device)}
+            state |= {"scaler": self.eager.scaler.state_dict(), "plans": tuning.snapshot(self.distributed.device)}
             tensors = {f"{part}/{key}": value for part, own in self._parts().items() for key, value in own.items()}
             # The checkpoint comes last, so that resuming writes again whatever a kill left out.
             save_tensors(self.run.folder / WEIGHTS, self.result.state_dict())
             save_tensors(self.run.folder / CHECKPOINT, tensors, {"state": json.dumps(state)})
-        self.team.wait()
+        self.distributed.wait()
         self.saved_at = time.perf_counter()
         self.save_seconds = self.saved_at - start
 
     def restore(self) -> None:
-        for leftover in self.run.folder.glob(".*.tmp") if self.team.leads else ():  # from a write that was killed
+        for leftover in (
+            self.run.folder.glob(".*.tmp") if self.distributed.leads else ()
+        ):  # from a write that was killed
             leftover.unlink()
         if not (self.run.folder / CHECKPOINT).exists():
             if not self.record.pretrained and len(self.run.metrics()) <= 1:
@@ -207,5 +223,5 @@ class Trainer:
         if state["scaler"]:
             self.eager.scaler.load_state_dict(state["scaler"])
         self.step, self.seconds, self.history = state["step"], state["seconds"], state["history"]
-        self.eager.totals += torch.tensor(state["totals"], device=self.team.device) * self.team.leads
-        tuning.restore(state["plans"], self.team.device)
+        self.eager.totals += torch.tensor(state["totals"], device=self.distributed.device) * self.distributed.leads
+        tuning.restore(state["plans"], self.distributed.device)

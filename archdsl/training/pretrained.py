@@ -10,9 +10,9 @@ from torch import Tensor, nn
 
 from ..data.downloads import timing_out
 from ..diagnostics import error
-from ..extras import require
-from ..hubs import torchvision_weights
+from ..interop.hubs import torchvision_weights
 from ..ir.recipe import CenterCrop, Preprocessing
+from ..support.extras import require
 from .optimizer import is_under, require_labels
 from .run import Run, load_tensors
 

@@ -10,10 +10,10 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from ..diagnostics import error
-from ..files import replacing
 from ..ir import Network
 from ..runs.folder import BEST, LOCK, WEIGHTS, RunFolder
 from ..runtime import build
+from ..support.files import replacing
 
 
 def save_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None) -> None:

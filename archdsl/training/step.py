@@ -10,9 +10,9 @@ from torch.nn.parallel import DistributedDataParallel
 from ..data.augment import Batch, Pipeline
 from ..ir.recipe import Recipe
 from ..runtime import main_output
+from .distributed import Distributed
 from .hardware import autocast
 from .optimizer import Optimizer
-from .team import Team
 
 
 class Step:
@@ -25,14 +25,14 @@ class Step:
         pipeline: Pipeline,
         recipe: Recipe,
         precision: str,
-        team: Team,
+        distributed: Distributed,
         side_weights: dict[str, float],
     ) -> None:
         self.optimizer, self.pipeline, self.recipe = optimizer, pipeline, recipe
-        self.precision, self.team, self.side_weights = precision, team, side_weights
-        self.model = DistributedDataParallel(model) if team.size > 1 else model
-        self.scaler = torch.amp.GradScaler(team.device.type, enabled=precision == "fp16")
-        self.totals = torch.zeros(2, device=team.device)  # the loss and the right answers, summed over samples
+        self.precision, self.distributed, self.side_weights = precision, distributed, side_weights
+        self.model = DistributedDataParallel(model) if distributed.size > 1 else model
+        self.scaler = torch.amp.GradScaler(distributed.device.type, enabled=precision == "fp16")
+        self.totals = torch.zeros(2, device=distributed.device)  # the loss and the right answers, summed over samples
 
     def __call__(self, images: Tensor, labels: Tensor, draws: Tensor, samples: int) -> None:
         """`samples` is the size of the whole batch, of which this process may have a part."""
@@ -45,7 +45,7 @@ class Step:
             waits = isinstance(self.model, DistributedDataParallel) and index < count - 1
             with self.model.no_sync() if waits else nullcontext():  # type: ignore[operator]
                 # DistributedDataParallel averages over processes, whose parts may differ in size.
-                self.scaler.scale(self._loss(self.pipeline(*part)) * (self.team.size / samples)).backward()
+                self.scaler.scale(self._loss(self.pipeline(*part)) * (self.distributed.size / samples)).backward()
         if self.recipe.clip:
             self.scaler.unscale_(self.optimizer.torch)
             nn.utils.clip_grad_norm_(self.optimizer.parameters.values(), self.recipe.clip)
@@ -53,7 +53,7 @@ class Step:
         self.scaler.update()
 
     def _loss(self, batch: Batch) -> Tensor:
-        with autocast(self.team.device, self.precision):
+        with autocast(self.distributed.device, self.precision):
             outputs = self.model(batch.x)
         totals = self._scored(main_output(outputs), batch)
         self.totals += totals.detach()

@@ -2,9 +2,9 @@
 
 import ast
 
-from ...garbage import uncollected
 from ...ir import Network
 from ...ops.code import HELPERS
+from ...support.garbage import uncollected
 from .classes import class_sources
 
 IMPORTS = {"torch": "import torch", "F": "import torch.nn.functional as F"}

@@ -1,0 +1,1 @@
+"""Sweeps, their tables and plots, and benchmarks."""

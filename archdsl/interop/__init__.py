@@ -1,0 +1,1 @@
+"""To and from other tools: import, export and model hubs."""

@@ -1,0 +1,78 @@
+"""Writing a network as ONNX or as a PyTorch exported program."""
+
+import logging
+import warnings
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..diagnostics import error
+from ..runtime import joined
+from ..support.extras import require
+from ..support.files import replacing
+
+TOLERANCE = 1e-3
+
+
+def export(model: nn.Module, shapes: dict[str, tuple[int, ...]], path: Path) -> float:
+    """Write `model` for any batch size, and return the relative error of the file's outputs against its own."""
+    write = {".onnx": _onnx, ".pt2": _program}.get(path.suffix.lower())
+    if write is None:
+        raise error("export", f"can't export to {path.name}: the file must end in .onnx or .pt2")
+    model.eval()
+    random = torch.Generator().manual_seed(0)
+
+    def inputs(batch: int) -> dict[str, Tensor]:
+        return {name: torch.randn(batch, *shape, generator=random) for name, shape in shapes.items()}
+
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(path) as scratch:
+        # With one sample the batch size would be fixed at 1.
+        exported = write(model, inputs(2), scratch)
+        with torch.no_grad():
+            samples = [inputs(batch).values() for batch in (1, 3)]
+            expected, found = (
+                torch.cat([joined(run(*each)).flatten() for each in samples]) for run in (model, exported)
+            )
+        gap = float((found - expected).norm() / expected.norm().clamp(min=1e-12))
+        if not gap <= TOLERANCE:
+            raise error(
+                "export", f"the exported network's outputs differ from the module's by {gap:.2%}, so it was not kept"
+            )
+    return gap
+
+
+def _any_batch(example: dict[str, Tensor]) -> tuple[dict[int, Any], ...]:
+    return ({0: torch.export.Dim("batch")},) * len(example)
+
+
+def _program(model: nn.Module, example: dict[str, Tensor], path: Path) -> Callable[..., Any]:
+    with path.open("wb") as file:
+        torch.export.save(torch.export.export(model, (*example.values(),), dynamic_shapes=_any_batch(example)), file)
+    with path.open("rb") as file:
+        return torch.export.load(file).module()
+
+
+def _onnx(model: nn.Module, example: dict[str, Tensor], path: Path) -> Callable[..., Any]:
+    require("onnxscript", "onnx", "exporting to ONNX")
+    runtime = require("onnxruntime", "onnx", "exporting to ONNX")
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    inputs, result = list(example) if len(example) > 1 else ["input"], model(*example.values())
+    outputs = list(result) if isinstance(result, dict) else ["output"]
+    with warnings.catch_warnings(action="ignore"):
+        names: dict[str, Any] = {"input_names": inputs, "output_names": outputs}
+        program = torch.onnx.export(
+            model, (*example.values(),), **names, dynamic_shapes=_any_batch(example), verbose=False
+        )
+    assert program
+    path.write_bytes(program.model_proto.SerializeToString())
+    session = runtime.InferenceSession(str(path), providers=["CPUExecutionProvider"])
+
+    def run(*tensors: Tensor) -> dict[str, Tensor]:
+        found = session.run(None, {name: tensor.numpy() for name, tensor in zip(inputs, tensors, strict=True)})
+        return dict(zip(outputs, map(torch.from_numpy, found), strict=True))
+
+    return run

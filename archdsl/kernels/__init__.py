@@ -1,0 +1,1 @@
+"""Arithmetic on tensors. A kernel knows no graph and no nn.Module."""

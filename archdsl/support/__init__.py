@@ -1,0 +1,1 @@
+"""Files, the garbage collector and optional imports. Nothing here imports torch."""

@@ -9,7 +9,7 @@ from test_fast_path import SMALL_EXPNET, pair, takes_fast_path
 from test_resume import stop_at
 
 import archdsl
-from archdsl.fastpath import cuda_graph
+from archdsl.training.ladder import Ladder
 
 pytestmark = pytest.mark.cuda
 
@@ -46,8 +46,8 @@ def test_captured_steps_equal_eager_ones(train, monkeypatch, optimizer):
     replays, play = [], torch.cuda.CUDAGraph.replay
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(play(graph)))
     captured = train(optimizer)
-    assert len(replays) == 3 * 13 - cuda_graph.EAGER_STEPS
-    monkeypatch.setattr(cuda_graph, "EAGER_STEPS", 10**9)
+    assert len(replays) == 3 * 13 + 1  # and one for the check
+    monkeypatch.setattr(Ladder, "step", lambda ladder, *batch, is_full: ladder._whole_step(*batch))
     assert gap(captured.weights().values(), train(optimizer).weights().values()) < 1e-4
 
 

@@ -4,6 +4,7 @@ import copy
 import ctypes
 import os
 import platform
+import textwrap
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
@@ -115,12 +116,31 @@ def seeded(seed: int, device: torch.device) -> Iterator[None]:
         yield
 
 
+def is_out_of_memory(problem: Exception) -> bool:
+    """The CPU's allocator, CUDA itself and its libraries raise a plain RuntimeError."""
+    signs = ("can't allocate memory", "out of memory", "_ALLOC_FAILED", "_ALLOCATION_FAILED")
+    if isinstance(problem, torch.OutOfMemoryError | MemoryError):
+        return True
+    return isinstance(problem, RuntimeError) and any(sign in str(problem) for sign in signs)
+
+
+def cause(problem: Exception) -> str:
+    """A failure in a few words."""
+    if is_out_of_memory(problem):
+        return "out of memory"
+    return textwrap.shorten(str(problem).strip().partition("\n")[0], 160) or type(problem).__name__
+
+
 @contextmanager
 def advising_on_memory(batch: int) -> Iterator[None]:
     try:
         yield
     except (RuntimeError, MemoryError) as problem:
-        if not (isinstance(problem, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(problem)):
+        if isinstance(problem, torch.AcceleratorError) and not is_out_of_memory(problem):
+            # After an illegal address or a failed assertion, CUDA refuses all further work from this process.
+            advice = "a run's last checkpoint is kept for --resume; if it happens again, train with --no-optimize"
+            raise error("device", f"the GPU failed ({cause(problem)})", hint=advice) from None
+        if not is_out_of_memory(problem):
             raise
         hint = f"try --batch {batch // 2}, or keep the batch and split it with --set train.accumulate=2"
         raise error("memory", f"out of memory with a batch of {batch}", hint=hint if batch > 1 else None) from None

@@ -24,9 +24,10 @@ from ..runtime import build
 from . import pretrained
 from .distributed import Distributed, leads
 from .fitting import Look, Request, data_of, fit_classifier, look_at, preprocess, stores_of
-from .hardware import advising_on_memory, best_precision, choose_device, seeded, tuned_process
+from .hardware import advising_on_memory, best_precision, cause, choose_device, seeded, tuned_process
 from .loop import Trainer
 from .optimizer import enter_training, freeze, require_labels
+from .placement import place
 from .progress import Display
 from .run import Run, locked
 
@@ -130,7 +131,7 @@ def _prepare(model: nn.Module, program: Program, optimize: bool, distributed: Di
     freeze(model, [*recipe.freeze, *idle])
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise error("recipe", "there is nothing to train: the network has no weights, or all are frozen")
-    model = model.to(distributed.device)
+    model = place(model, distributed.device, optimize)
     enter_training(model, recipe.freeze)
     return optimized(model, network, replayed=distributed.can_capture) if optimize else model
 
@@ -144,19 +145,22 @@ def _sample(store: Store, preprocessing: Preprocessing, recipe: Recipe, distribu
 
 
 def _verify(model: nn.Module, sample: Tensor, display: Display) -> None:
+    path = fast_path_of(model)
+    if not path:
+        return
     try:
         # Noise breaks the ties of flat regions, which rounding would let the two paths break differently.
         problem = disagreement(model, (sample + 0.1 * torch.randn_like(sample))[:CHECKED_IMAGES])
-    except ValueError as failure:
-        if "more than 1 value per channel" not in str(failure):
-            raise
-        raise error("recipe", "a batch norm in this network needs a batch of 2 or more in each process") from None
-    path = fast_path_of(model)
-    if problem and path:
-        display.say(f"warning: the fast path disagrees with the plain module ({problem}), so the plain one is used")
-        path.enabled = False
-    if path:
-        path.applies(model, sample)  # settles which path this batch size takes
+        if not problem:
+            path.applies(model, sample)  # settles which path this batch size takes
+            return
+        verdict = f"disagrees with the plain module ({problem})"
+    except Exception as failure:
+        if "more than 1 value per channel" in str(failure):
+            raise error("recipe", "a batch norm in this network needs a batch of 2 or more in each process") from None
+        verdict = f"failed its check ({cause(failure)})"
+    display.say(f"warning: the fast path {verdict}, so the plain one is used")
+    path.enabled = False
 
 
 def _train(

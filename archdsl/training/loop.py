@@ -1,8 +1,10 @@
 """The training loop: its epochs and checkpoints."""
 
+import hashlib
 import json
 import signal
 import time
+from functools import partial
 from math import isfinite
 from typing import Any
 
@@ -15,13 +17,13 @@ from ..data.samples import TRAIN, VALIDATION
 from ..data.store import Store
 from ..diagnostics import error
 from ..fastpath import tuning
-from ..fastpath.cuda_graph import Captured
 from ..ir import Network
 from ..runs.folder import BEST, CHECKPOINT, WEIGHTS
 from ..support.extras import require
 from .averaging import Average
 from .distributed import Distributed
 from .evaluation import Scorer
+from .ladder import Ladder
 from .optimizer import Optimizer, enter_training, rate_factor
 from .progress import Display
 from .run import Run, load_tensors, save_tensors
@@ -64,10 +66,9 @@ class Trainer:
             self.result, plain, recipe.images_at_once(distributed.size), recipe.test_flip, record.precision
         )
         side_weights = {side.key: side.weight for side in network.side_outputs if side.weight}
-        self.eager = Step(model, self.optimizer, self.pipeline, recipe, record.precision, distributed, side_weights)
-        self.take_step = (
-            Captured(self.eager, recipe.batch) if record.optimize and distributed.can_capture else self.eager
-        )
+        self.work = Step(model, self.optimizer, self.pipeline, recipe, record.precision, distributed, side_weights)
+        settings = f"{model} {record.preprocessing.input} {record.precision} {recipe.images_at_once()} {recipe.freeze}"
+        self.identity = hashlib.sha256(settings.encode()).hexdigest()[:12]  # of what a step's speed depends on
         self.sizes = batch_sizes(len(stores[TRAIN]), recipe.batch, 2 * distributed.size)
         self.steps = recipe.epochs * len(self.sizes)
         self.step, self.seconds = 0, 0.0  # the seconds are those of this epoch
@@ -76,7 +77,9 @@ class Trainer:
         self.saved_at, self.save_seconds = time.perf_counter(), 0.0
 
     def train(self) -> None:
-        with self.signals.put_off(self.distributed.size == 1), self.display.bar:
+        models = [self.model, self.result]
+        self.ladder = Ladder(self.work, models, self.distributed, self.record.optimize, self.display.say)
+        with self.signals.put_off(self.distributed.size == 1), self.display.bar, self.ladder:
             while self.step < self.steps:
                 self._epoch()
 
@@ -95,7 +98,10 @@ class Trainer:
             factor = rate_factor(self.recipe.schedule, self.step, len(self.sizes), self.steps)
             self.optimizer.set_rate(factor)
             self._seed_dropout()
-            self.take_step(images, labels, own, size)
+            batch, is_full = (images, labels, own, size), size == self.sizes[0]
+            if is_full:
+                self.ladder.consider_compiling(*batch, steps=self.steps, identity=self.identity)
+            self.ladder.step(*batch, is_full=is_full)
             self.step += 1
             if self.average:
                 self.average.update(self.step)
@@ -122,7 +128,7 @@ class Trainer:
         flags = torch.tensor(
             [due and self.distributed.leads, bool(self.signals.number)], device=self.distributed.device
         )
-        totals = self.distributed.total(torch.cat([self.eager.totals, flags])).tolist()
+        totals = self.distributed.total(torch.cat([self.work.totals, flags])).tolist()
         if not isfinite(totals[0]):
             raise self._diverged()
         return totals
@@ -144,7 +150,7 @@ class Trainer:
         is_scored = metrics["epoch"] % self.recipe.score_every == 0 or self.step == self.steps
         for split, store in self.stores.items():
             if split != TRAIN and is_scored:
-                scores = self.scorer.score(store, self.distributed)
+                scores = self.ladder.beside(partial(self.scorer.score, store, self.distributed))
                 # Young running statistics can overflow a network that trains well, and JSON has no infinity.
                 metrics |= {
                     f"{split}_loss": scores.loss if isfinite(scores.loss) else None,
@@ -153,7 +159,7 @@ class Trainer:
         key = f"{VALIDATION}_accuracy"
         is_best = key in metrics and all(metrics[key] > earlier.get(key, -1) for earlier in self.history)
         self.history.append(metrics)
-        self.eager.totals.zero_()
+        self.work.totals.zero_()
         self.seconds = 0.0
         self.display.epoch(title, metrics)
         if self.distributed.leads:
@@ -191,7 +197,7 @@ class Trainer:
         self._require_finite_weights()
         if self.distributed.leads:
             state = {"step": self.step, "seconds": self.seconds, "totals": totals, "history": self.history}
-            state |= {"scaler": self.eager.scaler.state_dict(), "plans": tuning.snapshot(self.distributed.device)}
+            state |= {"scaler": self.work.scaler.state_dict(), "plans": tuning.snapshot(self.distributed.device)}
             tensors = {f"{part}/{key}": value for part, own in self._parts().items() for key, value in own.items()}
             # The checkpoint comes last, so that resuming writes again whatever a kill left out.
             save_tensors(self.run.folder / WEIGHTS, self.result.state_dict())
@@ -221,7 +227,7 @@ class Trainer:
         if self.average:
             self.average.model.load_state_dict(part("average"))
         if state["scaler"]:
-            self.eager.scaler.load_state_dict(state["scaler"])
+            self.work.scaler.load_state_dict(state["scaler"])
         self.step, self.seconds, self.history = state["step"], state["seconds"], state["history"]
-        self.eager.totals += torch.tensor(state["totals"], device=self.distributed.device) * self.distributed.leads
+        self.work.totals += torch.tensor(state["totals"], device=self.distributed.device) * self.distributed.leads
         tuning.restore(state["plans"], self.distributed.device)

@@ -1,6 +1,8 @@
 """One training step."""
 
+from collections.abc import Callable
 from contextlib import nullcontext
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -10,13 +12,17 @@ from torch.nn.parallel import DistributedDataParallel
 from ..data.augment import Batch, Pipeline
 from ..ir.recipe import Recipe
 from ..runtime import main_output
+from .backup import State
 from .distributed import Distributed
 from .hardware import autocast
 from .optimizer import Optimizer
 
 
 class Step:
-    """Augments a batch, and takes one step of the optimiser. Nothing in it waits for the device."""
+    """Augments a batch, and takes one step of the optimiser. It is the `Work` of a ladder.
+
+    A CUDA graph must be able to hold it: nothing in it reads a tensor's value, or makes a tensor on the CPU.
+    """
 
     def __init__(
         self,
@@ -30,27 +36,44 @@ class Step:
     ) -> None:
         self.optimizer, self.pipeline, self.recipe = optimizer, pipeline, recipe
         self.precision, self.distributed, self.side_weights = precision, distributed, side_weights
-        self.model = DistributedDataParallel(model) if distributed.size > 1 else model
+        self.module = model
+        self.model: Callable[..., Any] = DistributedDataParallel(model) if distributed.size > 1 else model
         self.scaler = torch.amp.GradScaler(distributed.device.type, enabled=precision == "fp16")
         self.totals = torch.zeros(2, device=distributed.device)  # the loss and the right answers, summed over samples
+        self.scaler.scale(self.totals)  # makes its tensors now, so that a first step can be undone
 
-    def __call__(self, images: Tensor, labels: Tensor, draws: Tensor, samples: int) -> None:
+    def statistics(self) -> State:
+        return {"running statistics": dict(self.module.named_buffers()), "totals": {"totals": self.totals}}
+
+    def state(self) -> State:
+        scaler = {name: value for name, value in vars(self.scaler).items() if isinstance(value, Tensor)}
+        optimizer = {"weights": self.optimizer.parameters, "optimiser's moments": self.optimizer.state()}
+        return {**self.statistics(), **optimizer, "loss scales": scaler}
+
+    def backward(self, images: Tensor, labels: Tensor, draws: Tensor, samples: int) -> None:
         """`samples` is the size of the whole batch, of which this process may have a part."""
-        self.optimizer.torch.zero_grad()
         # Two samples at least, which a batch norm needs.
         count = max(1, min(self.recipe.accumulate, len(labels) // 2))
         for index, part in enumerate(
             zip(*(tensor.tensor_split(count) for tensor in (images, labels, draws)), strict=True)
         ):
             waits = isinstance(self.model, DistributedDataParallel) and index < count - 1
-            with self.model.no_sync() if waits else nullcontext():  # type: ignore[operator]
+            with self.model.no_sync() if waits else nullcontext():  # type: ignore[attr-defined]
                 # DistributedDataParallel averages over processes, whose parts may differ in size.
                 self.scaler.scale(self._loss(self.pipeline(*part)) * (self.distributed.size / samples)).backward()
+
+    def update(self) -> None:
         if self.recipe.clip:
             self.scaler.unscale_(self.optimizer.torch)
             nn.utils.clip_grad_norm_(self.optimizer.parameters.values(), self.recipe.clip)
         self.scaler.step(self.optimizer.torch)
         self.scaler.update()
+        self.reset()
+
+    def reset(self) -> None:
+        self.optimizer.torch.zero_grad()
+        if self.scaler.is_enabled():  # it refuses to unscale twice between updates
+            self.scaler._per_optimizer_states.clear()
 
     def _loss(self, batch: Batch) -> Tensor:
         with autocast(self.distributed.device, self.precision):

@@ -1,0 +1,49 @@
+"""Putting a model on a device, clear of the cases that PyTorch is known to get wrong there."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+
+def place(model: nn.Module, device: torch.device, optimize: bool) -> nn.Module:
+    """Call it before making the optimiser, whose state takes the weights' layout."""
+    model = model.to(device)
+    if device.type == "mps":  # several of its backward passes fail on channels-last maps (pytorch#175189, #175190)
+        model.register_forward_pre_hook(_contiguous)
+    if device.type == "cuda" and optimize:
+        for module in model.modules():
+            if isinstance(module, nn.Conv2d | nn.ConvTranspose2d):
+                module.to(memory_format=torch.channels_last)  # or cuDNN would convert the weights at every call
+    padded = [pool for pool in _average_pools(model) if torch.tensor(pool.padding).any()]
+    if padded and not _padded_pools_work(device):
+        for pool in padded:
+            pool.register_forward_pre_hook(_contiguous)
+    return model
+
+
+def compiles_correctly(model: nn.Module, device: torch.device) -> bool:
+    """Inductor's gradient is wrong for an average pool whose last window overhangs (pytorch#198119)."""
+    return device.type != "mps" and not any(pool.ceil_mode for pool in _average_pools(model))
+
+
+def _average_pools(model: nn.Module) -> list[nn.AvgPool1d | nn.AvgPool2d | nn.AvgPool3d]:
+    return [module for module in model.modules() if isinstance(module, nn.AvgPool1d | nn.AvgPool2d | nn.AvgPool3d)]
+
+
+def _contiguous(module: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+    return tuple(x.contiguous() if isinstance(x, Tensor) else x for x in inputs)
+
+
+@torch.enable_grad()
+def _padded_pools_work(device: torch.device) -> bool:
+    """Some releases shift the gradient of channels-last maps by the padding on CUDA (pytorch#188344)."""
+    if device.type not in ("cpu", "cuda"):
+        return True
+
+    def gradient(layout: torch.memory_format) -> Tensor:
+        x = torch.arange(50.0, device=device).view(1, 2, 5, 5).contiguous(memory_format=layout).requires_grad_()
+        return torch.autograd.grad(F.avg_pool2d(x, 3, 1, 1).square().sum(), x)[0]
+
+    return torch.allclose(gradient(torch.channels_last), gradient(torch.contiguous_format), rtol=1e-3)

@@ -47,8 +47,12 @@ class Step:
 
     def state(self) -> State:
         scaler = {name: value for name, value in vars(self.scaler).items() if isinstance(value, Tensor)}
-        optimizer = {"weights": self.optimizer.parameters, "optimiser's moments": self.optimizer.state()}
-        return {**self.statistics(), **optimizer, "loss scales": scaler}
+        return {
+            **self.statistics(),
+            "weights": self.optimizer.parameters,
+            "optimiser's moments": self.optimizer.state(),
+            "loss scales": scaler,
+        }
 
     def backward(self, images: Tensor, labels: Tensor, draws: Tensor, samples: int) -> None:
         """`samples` is the size of the whole batch, of which this process may have a part."""

@@ -14,6 +14,7 @@ from torch import Tensor
 from ..ir.recipe import Fit
 from .images import Header, decode, header_of
 from .samples import Entry, Samples
+from .transfer import copied_ahead
 
 T = TypeVar("T")
 
@@ -84,11 +85,15 @@ class Store:
         # One copy for all, since each copy to a GPU waits for the work before it.
         on_device = torch.cat(list(batches)).to(self.device).split([len(batch) for batch in batches])
         if self.images is not None and not self.missing[torch.cat(list(batches))].any():
-            for indices in on_device:
-                yield self.images[indices.to(self.images.device)].to(self.device), self.labels[indices]
+            held = self.images
+            if held.is_cpu:
+                gathered = copied_ahead((held[batch] for batch in batches), self.device)
+            else:
+                gathered = (held[indices] for indices in on_device)
+            yield from zip(gathered, (self.labels[indices] for indices in on_device), strict=True)
             return
-        for batch, indices, images in zip(batches, on_device, in_order(self._decoded, batches), strict=True):
-            images = images.to(self.device)
+        decoded = copied_ahead(in_order(self._decoded, batches), self.device)
+        for batch, indices, images in zip(batches, on_device, decoded, strict=True):
             if self.images is not None:
                 self.images[indices] = images
                 self.missing[batch] = False

@@ -1,3 +1,7 @@
+import random
+import re
+
+import numpy as np
 import pytest
 import timm
 import torch
@@ -116,7 +120,7 @@ def test_two_inputs(spec):
         (Model(lambda m, x: x - x.mean(0)), "batch axis"),
         (Model(lambda m, x: x if x.sum() > 0 else -x), "can't trace"),
         (Model(lambda m, x: x.relu(), idle=conv()), r"idle\.weight"),
-        (Model(lambda m, x: x * x.shape[0]), "doesn't give its outputs"),
+        (Model(lambda m, x: x * x.shape[0]), "differs from the model in eval mode"),
         (Model(lambda m, x: x.detach() + x), "detach"),
         (nn.Linear(3, 3), "doesn't run on 4x8x8"),
     ],
@@ -124,6 +128,68 @@ def test_two_inputs(spec):
 def test_what_cannot_be_expressed_is_an_error(model, cause):
     with pytest.raises(archdsl.ArchError, match=cause):
         archdsl.from_module(model, (4, 8, 8))
+
+
+def with_backward(backward):
+    class Custom(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x.view_as(x))
+
+    Custom.backward = staticmethod(lambda ctx, gradient: backward(gradient))
+    return Custom.apply
+
+
+def hooked(register):
+    model = nn.Sequential(conv(), nn.Tanh(), conv())
+    register(model)
+    return model
+
+
+def counting(m, x):
+    m.calls += m.training
+    return m.c(x) * min(1, 1000 / (m.calls + 1))
+
+
+def averaging(m, x):
+    if m.training:
+        m.centre.lerp_(x.detach().mean((0, 2, 3), keepdim=True), 0.1)
+    return m.c(x) + 0 * m.centre
+
+
+def skipping(draw, **members):
+    return Model(lambda m, x: x if m.training and draw(m) < 1e-9 else x + m.c(x), c=conv(), **members)
+
+
+UNSEEN_IN_A_TRACE = {
+    "reversal": (lambda: Model(lambda m, x: with_backward(torch.neg)(m.c(x)), c=conv()), "gradient.*Custom"),
+    "reversal first": (lambda: Model(lambda m, x: m.c(with_backward(torch.neg)(x)), c=conv()), "gradient of input"),
+    "clipping": (lambda: Model(lambda m, x: with_backward(lambda g: g.clamp(-5, 5))(m.c(x)), c=conv()), "gradient"),
+    "module hook": (lambda: hooked(lambda m: m[1].register_full_backward_hook(lambda _, g, __: (2 * g[0],))), "grad"),
+    "weight hook": (lambda: hooked(lambda m: m[2].bias.register_hook(torch.zeros_like)), r"gradient of 2\.bias"),
+    "random": (lambda: skipping(lambda m: random.random()), "in training .* Python's or NumPy's random"),
+    "numpy": (lambda: skipping(lambda m: np.random.rand()), "random numbers"),
+    "own generator": (lambda: skipping(lambda m: m.rng.random(), rng=np.random.default_rng(0)), "random numbers"),
+    "torch": (lambda: skipping(lambda m: torch.rand(1).item()), "can't trace"),
+    "counter": (lambda: Model(counting, c=conv(), calls=0), "changes its attribute 'calls'"),
+    "running mean": (lambda: Model(averaging, c=conv(), centre=nn.Buffer(torch.zeros(1, 4, 1, 1))), "centre|detach"),
+    "dropout in eval": (lambda: Model(lambda m, x: F.dropout(m.c(x), 0.1), c=conv()), "in eval mode"),
+    "script": (lambda: torch.jit.script(nn.Sequential(conv())), "the model is a ScriptModule"),
+    "traced part": (lambda: nn.Sequential(torch.jit.trace(conv(), torch.zeros(1, 4, 8, 8))), "0 is a ScriptModule"),
+    "lazy": (lambda: nn.Sequential(nn.LazyConv2d(2, 1)), "lazy"),
+    "meta": (lambda: nn.Sequential(conv()).to("meta"), "meta device"),
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize("name", UNSEEN_IN_A_TRACE)
+def test_what_a_trace_would_miss_is_an_error(name):
+    make, cause = UNSEEN_IN_A_TRACE[name]
+    with pytest.raises(archdsl.ArchError) as caught:
+        archdsl.from_module(make(), (4, 8, 8))
+    assert re.search(cause, str(caught.value), re.DOTALL), caught.value
+
+
+def test_a_custom_backward_that_gives_the_true_gradient_imports(spec):
+    round_trip(spec, Model(lambda m, x: with_backward(torch.clone)(m.c(x)).tanh(), c=conv()), (4, 8, 8))
 
 
 def test_the_model_is_left_as_it_was():

@@ -22,5 +22,5 @@ def from_module(model: nn.Module, input: Sequence[int] | Mapping[str, Sequence[i
     shapes = {key: tuple(size) for key, size in (input if isinstance(input, Mapping) else {"x": input}).items()}
     flow = convert(trace(model, shapes), shapes)
     text = write(nest(flow), flow, name or type(model).__name__)
-    check(text, model, shapes)
+    check(text, model, shapes, flow.side_keys)
     return text

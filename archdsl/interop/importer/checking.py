@@ -1,66 +1,175 @@
 """Holds an imported spec against its model, before anyone sees it."""
 
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.func import functional_call
-from torch.utils._pytree import tree_leaves
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
 
+from ...comparing import Pass, Results, lasting_difference, outputs_of, results_of
 from ...diagnostics import ArchError, error
 from ...elaborate import Sources, elaborate
+from ...ir import MAIN, Network
 from ...runtime import build
-from .tracing import in_mode
+from .running import Shapes, borrowed, example
 
 TOLERANCE = 1e-3
+# Large gradients show a backward pass that clips them.
+GAIN = 2.0**12
 
 
-def check(text: str, model: nn.Module, shapes: dict[str, tuple[int, ...]]) -> None:
+def network_of(text: str, **parameters: Any) -> Network:
     path = Path("imported.arch")
+    return elaborate(Sources(path, texts={path: text}), parameters).network
+
+
+class _WithoutWeights(TorchFunctionMode):
+    """Modules built under this have their constants, but their layers' weights take no memory and no time."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        return func(*args, **{**(kwargs or {}), **({"device": "meta"} if func is torch.empty else {})})
+
+
+class _FixedDraws(TorchDispatchMode):
+    """Makes random numbers the same for two modules, in whatever order and layout they draw them.
+
+    A random mask keeps everything, so its rate shows in how the rest is scaled up.
+    """
+
+    def __init__(self, keeps_high: bool) -> None:
+        super().__init__()
+        self.uniform = 0.9999 if keeps_high else 0.0001
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        name = func.overloadpacket.__name__
+        if name == "native_dropout" and args[2]:
+            return args[0] / (1 - args[1]), torch.ones_like(args[0], dtype=torch.bool)
+        result = func(*args, **(kwargs or {}))
+        if name in ("bernoulli", "bernoulli_"):
+            result.fill_(1)
+        elif name in ("rand", "rand_like", "uniform_"):
+            result.fill_(self.uniform)
+        elif name in ("randn", "randn_like", "normal_"):
+            mean, std = (*args[1:], *(0.0, 1.0)[len(args) - 1 :]) if name == "normal_" else (0.0, 1.0)
+            result.copy_(mean + std * torch.arange(result.numel()).cos().view(result.shape))
+        return result
+
+
+class _Probe(nn.Module):
+    """A module whose outputs are numbered as the model's, and whose inputs have gradients."""
+
+    def __init__(self, model: nn.Module, inputs: Sequence[Tensor], order: Sequence[str]) -> None:
+        super().__init__()
+        self.model, self.order = model, order
+        self.input = nn.ParameterList(map(torch.zeros_like, inputs))
+
+    def forward(self, *inputs: Tensor) -> list[Tensor]:
+        returned = self.model(*(x + zero for x, zero in zip(inputs, self.input, strict=True)))
+        if self.order and isinstance(returned, dict):
+            returned = [returned[key] for key in self.order if key in returned]
+        return [GAIN * y for y in outputs_of(returned).values() if y is not None]
+
+
+def _pass(module: nn.Module, names: dict[str, str], order: Sequence[str] = ()) -> Pass:
+    """`names` has the name under which each key of the state_dict is compared."""
+
+    def run(inputs: Sequence[Tensor]) -> Results:
+        results = {}
+        for name, tensor in results_of(_Probe(module, inputs, order), inputs).items():
+            words, is_stored, key = name.partition("model.")
+            if not is_stored or key in names:
+                results[words + names.get(key, "")] = tensor
+        return results
+
+    return run
+
+
+def _shake(model: nn.Module) -> None:
+    """Fresh weights hide much: heads start at zero, and norms change nothing."""
+    generator = torch.Generator().manual_seed(0)
+    for tensor in dict.fromkeys(model.state_dict(keep_vars=True).values()):
+        if tensor.is_floating_point() and tensor.numel() and (tensor.dim() < 2 or tensor.min() == tensor.max()):
+            change = 0.1 * torch.randn(tensor.shape, generator=generator).to(tensor)
+            tensor.data = tensor.data + (change.abs() if tensor.dim() < 2 else change)  # a variance must stay positive
+
+
+def _require_same_keys(ours: nn.Module, model: nn.Module) -> None:
+    own, theirs = (
+        {key: getattr(tensor, "shape", "not a tensor") for key, tensor in module.state_dict().items()}
+        for module in (ours, model)
+    )
+    for key in {**theirs, **own}:
+        if theirs.get(key) != own.get(key):
+            raise error("import", f"can't keep the key {key} of the state_dict as the model stores it")
+
+
+@contextmanager
+def _twinned(model: nn.Module, ours: nn.Module, training: bool, shaken: bool) -> Iterator[None]:
+    """Both modules in one mode, with the same tensors, and training the same ones."""
+    with borrowed(model, training):
+        if shaken:
+            _shake(model)
+        state = model.state_dict(keep_vars=True)
+        ours.load_state_dict({key: tensor.detach() for key, tensor in state.items()}, assign=True)
+        like = example(model, {"x": ()}, 1)[0]
+        for key, tensor in ours.to(like).train(training).state_dict(keep_vars=True).items():
+            if isinstance(state[key], nn.Parameter):
+                state[key].requires_grad_(tensor.requires_grad)
+        for module in (*model.modules(), *ours.modules()) if shaken and not training else ():
+            # Signals die out without batch statistics.
+            module.training = isinstance(module, nn.modules.batchnorm._BatchNorm)
+        with torch.set_grad_enabled(training):
+            yield
+
+
+def _custom_backward(model: nn.Module, inputs: Sequence[Tensor]) -> str | None:
+    """The names of the model's own autograd functions."""
+    outputs = outputs_of(model(*(x.clone().requires_grad_().clone() for x in inputs)))
+    pending, seen = [y.grad_fn for y in outputs.values() if y is not None], set()
+    while pending:
+        if (node := pending.pop()) and node not in seen:
+            seen.add(node)
+            pending += [earlier for earlier, _ in node.next_functions]
+    names = {type(node).__name__ for node in seen if isinstance(node, torch.autograd.function.BackwardCFunction)}
+    return " or ".join(sorted(name.removesuffix("Backward") for name in names)) or None
+
+
+def _difference(ours: Pass, theirs: Pass, inputs: Sequence[Tensor], draws: Callable[[], Any]) -> str | None:
     try:
-        network = elaborate(Sources(path, texts={path: text})).network
+        with draws():
+            return lasting_difference(ours, theirs, inputs, TOLERANCE)
+    except (RuntimeError, ValueError, IndexError, AssertionError) as problem:
+        return f"one of them raises {type(problem).__name__}: {problem}"
+
+
+def check(text: str, model: nn.Module, shapes: Shapes, sides: Sequence[str], keeps_high: bool = False) -> None:
+    """`sides` are the spec's side outputs, in the model's order. `keeps_high` is how its random masks are made."""
+    try:
+        network = network_of(text)
     except ArchError as problem:
         first = problem.diagnostics[0]
-        step = f", at `{first.span.source_line.strip()}`" if first.span else ""
+        step = f", at `{first.span.source_line.strip()[:200]}`" if first.span else ""
         raise error("import", f"can't express the model's hierarchy: {first.message}{step}") from None
-    with torch.device("meta"):
+    with _WithoutWeights(), torch.random.fork_rng(devices=[]):
         ours = build(network)
-    state = model.state_dict()
-    theirs, own = ({key: tuple(tensor.shape) for key, tensor in each.items()} for each in (state, ours.state_dict()))
-    if odd := [key for key in {**theirs, **own} if theirs.get(key) != own.get(key)]:
-        reason = (
-            "the model never uses it, or shares it with another module"
-            if odd[0] not in own
-            else "the model stores it otherwise"
-        )
-        raise error("import", f"can't keep the key {odd[0]} of the state_dict: {reason}")
-    random = torch.Generator().manual_seed(0)
-
-    def noise(like: Tensor, *shape: int) -> Tensor:
-        return torch.randn(shape, generator=random).to(like)
-
-    def shaken(tensor: Tensor) -> Tensor:
-        if not tensor.is_floating_point() or (tensor.dim() > 1 and tensor.min() < tensor.max()):
-            return tensor
-        change = 0.1 * noise(tensor, *tensor.shape)
-        return tensor + (change.abs() if tensor.dim() < 2 else change)  # a variance must stay positive
-
-    like = next(model.parameters(), torch.empty(0))
-    # Fresh weights hide much: heads start at zero, and signals die without batch statistics. So check both ways.
-    for batch, weights in ((1, state), (3, {key: shaken(tensor) for key, tensor in state.items()})):
-        inputs, results = [noise(like, batch, *shape) for shape in shapes.values()], []
-        for module in (model, ours):
-            with in_mode(module, False), torch.no_grad():
-                for norm in module.modules():
-                    norm.training = batch > 1 and isinstance(norm, nn.modules.batchnorm._BatchNorm)
-                copies = {key: tensor.clone() if tensor.dim() < 2 else tensor for key, tensor in weights.items()}
-                outputs = tree_leaves(functional_call(module, copies, tuple(x.clone() for x in inputs)))
-            results.append(torch.cat([y.flatten().double() for y in outputs if isinstance(y, Tensor)]))
-        expected, found = results
-        if expected.shape != found.shape or not (found - expected).norm() <= TOLERANCE * expected.norm():
+    _require_same_keys(ours, model)
+    first_keys: dict[Tensor, str] = {}
+    names = {key: first_keys.setdefault(tensor, key) for key, tensor in model.state_dict(keep_vars=True).items()}
+    passes = _pass(ours, names, [MAIN, *sides]), _pass(model, names)
+    for batch, training, shaken in ((1, False, False), (2, False, True), (3, True, True)):
+        inputs = example(model, shapes, batch)
+        with _twinned(model, ours, training, shaken):
+            difference = _difference(*passes, inputs, lambda: _FixedDraws(keeps_high))
+            if not difference:
+                continue
             hint = "it may change a tensor through a view, depend on the batch size, or take other steps in eval mode"
-            raise error(
-                "import",
-                f"the model's trace doesn't give its outputs at batch {batch}, so no spec was written",
-                hint=hint,
-            )
+            if difference.startswith("the gradient"):
+                functions = _custom_backward(model, inputs) or "a hook"
+                hint = f"a spec has only autograd's own gradients, and {functions} may change them"
+            mode = "training" if training else "eval mode"
+            message = f"the model's trace differs from the model in {mode} at batch {batch}: {difference}"
+            raise error("import", message, hint=hint)

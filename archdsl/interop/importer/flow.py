@@ -44,6 +44,7 @@ class Flow:
     items: list[Item] = field(default_factory=list)
     outputs: list[int] = field(default_factory=list)  # the main one first
     outputs_in_eval: int = 1
+    side_keys: list[str] = field(default_factory=list)  # what the spec calls the other outputs
     # Where the model has a tensor's batch axis, if not first, as attention has it between a permute and an unbind.
     batch_dims: dict[int, int] = field(default_factory=dict)
     stack: tuple[Frame, ...] = ()  # of the op that is being converted

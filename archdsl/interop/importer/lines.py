@@ -89,6 +89,9 @@ class _Block:
         for number, side in enumerate(outputs[1:], 1):
             if not self.makers.get(side, ([], Line("")))[1].prefix:
                 lines += [*self._move_to(side), Line("identity", label=f"output{number}", prefix=self._side(side))]
+                self.flow.side_keys.append(f"output{number}")
+            else:
+                self.flow.side_keys.append(str(self.makers[side][1].label))
         lines += self._move_to(outputs[0])
         self._resolve_references()
         for group in self.groups:

@@ -2,8 +2,7 @@
 
 import logging
 import warnings
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from typing import Any, NamedTuple
 from unittest.mock import patch
 
@@ -12,7 +11,7 @@ from torch import Tensor, nn
 from torch.export import ExportedProgram
 
 from ...diagnostics import error
-from ...ir import dims_text
+from .running import Shapes, borrowed, example, rehearse, require_python_modules
 
 # A prime, and so unlikely to be mistaken for another axis.
 BATCH = 13
@@ -56,46 +55,22 @@ def _stand_in(path: str, module: nn.Module) -> Any:
     return attention
 
 
-@contextmanager
-def in_mode(model: nn.Module, training: bool) -> Iterator[None]:
-    before = {module: module.training for module in model.modules()}
-    model.train(training)
-    try:
-        yield
-    finally:
-        for module, mode in before.items():
-            module.training = mode
-
-
-def trace(model: nn.Module, shapes: dict[str, tuple[int, ...]]) -> Trace:
-    if not isinstance(model, nn.Module):
-        raise error("import", f"expected an nn.Module, but got a {type(model).__name__}")
-    like = next(model.parameters(), torch.empty(0))
+def trace(model: nn.Module, shapes: Shapes) -> Trace:
+    require_python_modules(model)
     with ExitStack() as stack:
         stack.enter_context(warnings.catch_warnings(action="ignore"))
         stack.callback(logging.disable, logging.root.manager.disable)
         logging.disable()
-        try:
-            with in_mode(model, False), torch.no_grad():
-                outputs = torch.utils._pytree.tree_leaves(
-                    model(*(like.new_zeros(1, *shape) for shape in shapes.values()))
-                )
-        except Exception as problem:
-            sizes = " and ".join(map(dims_text, shapes.values()))
-            raise error(
-                "import", f"the model doesn't run on {sizes}: {problem}", hint="give its input with --input"
-            ) from None
+        outputs_in_eval, _ = rehearse(model, shapes)
         for path, module in model.named_modules():
             if forward := _stand_in(path, module):
                 stack.enter_context(patch.object(module, "forward", forward))
         try:
-            with in_mode(model, True):
-                example = tuple(like.new_empty(BATCH, *shape) for shape in shapes.values())
-                program = torch.export.export(model, example, strict=False)
+            with borrowed(model, True):
+                inputs = tuple(x.new_empty(BATCH, *x.shape[1:]) for x in example(model, shapes, 1))
+                program = torch.export.export(model, inputs, strict=False)
         except Exception as problem:
             raise error(
                 "import", f"torch.export can't trace the model: {str(problem).strip().splitlines()[0]}"
             ) from None
-    return Trace(
-        program, dict(model.named_modules(remove_duplicate=False)), sum(isinstance(y, Tensor) for y in outputs)
-    )
+    return Trace(program, dict(model.named_modules(remove_duplicate=False)), outputs_in_eval)

@@ -1,6 +1,7 @@
 """The GPU kernels without a GPU. Each check needs a process of its own, as Triton fixes its mode on import."""
 
 import os
+import re
 import subprocess
 import sys
 from importlib.util import find_spec
@@ -20,6 +21,20 @@ def run(check, **variables):
 
 def test_the_kernels_equal_plain_pytorch_in_the_interpreter():
     run("interpret", TRITON_INTERPRET="1")
+
+
+def test_a_dense_step_reads_many_pieces_of_mixed_types_where_they_lie():
+    run("interpret_pieces", TRITON_INTERPRET="1")
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("last", [False, True], ids=["current GPU", "another GPU"])
+def test_a_dense_step_on_a_gpu(last):
+    import torch
+
+    if last and torch.cuda.device_count() == 1:
+        pytest.skip("needs two GPUs")
+    check_pieces(torch.device("cuda", torch.cuda.device_count() - 1 if last else 0))
 
 
 def test_the_kernels_compile_for_a_gpu():
@@ -59,7 +74,44 @@ def interpret():
         assert gap([mixed], [plain(x)]) < 0.05
 
 
+def check_pieces(device):
+    """More pieces than one launch takes, some wider than a tile, against autograd on their concatenation."""
+    from unittest import mock
+
+    import torch
+    import torch.nn.functional as F
+
+    from archdsl.kernels import triton as gpu
+    from archdsl.kernels.triton.norms import Stages
+
+    torch.manual_seed(0)
+    for widths in ([40, *[8] * 18], [3, 33, 1, 12]):
+        maps = [torch.randn(2, 9, 8, width, device=device).permute(0, 3, 1, 2) for width in widths]
+        maps[1] = maps[1].half()
+        leaves = [piece.detach().float().requires_grad_() for piece in maps]
+        norm = torch.nn.BatchNorm2d(sum(widths), device=device)
+        torch.nn.init.normal_(norm.weight)
+        torch.nn.init.normal_(norm.bias)
+        expected = F.relu(norm(torch.cat(leaves, 1)))
+        dy, rows = torch.randn_like(expected), 2 * 9 * 8
+        gradients = torch.autograd.grad(expected, [norm.weight, norm.bias, *leaves], dy)
+        moments = [gpu.measure(piece) for piece in maps]
+        table = gpu.coefficients(norm, norm.weight.detach(), norm.bias.detach(), torch.cat(moments), rows)
+        buffer, stages = table.new_empty((rows + 2) * sum(widths)), Stages(relu=True)
+        with mock.patch.object(torch, "cat", None):
+            y = gpu.project(maps, table, stages, None, None)
+            found = gpu.project_backward(dy, maps, table, True, stages, None, False, buffer, False)[:2]
+        for own, leaf, moment in zip(buffer.split([(rows + 2) * w for w in widths]), leaves, moments, strict=True):
+            found.append(gpu.finish(own, leaf.detach(), None, moment))
+        torch.testing.assert_close([y, *found], [expected, *gradients], rtol=1e-4, atol=1e-4)
+
+
+def interpret_pieces():
+    check_pieces("cpu")
+
+
 def compile_for_h100():
+    from contextlib import contextmanager
     from types import SimpleNamespace
 
     import torch
@@ -72,11 +124,20 @@ def compile_for_h100():
     triton.runtime.driver.set_active(
         SimpleNamespace(get_current_target=lambda: target, get_current_device=lambda: 0, get_current_stream=lambda _: 0)
     )
-    launch, compiled = triton.JITFunction.run, set()
+    launch, compiled, devices = triton.JITFunction.run, {}, []
+
+    @contextmanager
+    def device_of(tensor):
+        devices.append(tensor.device)
+        yield
+        devices.pop()
+
+    torch.cuda.device_of = device_of
 
     def only_compile(kernel, *arguments, grid, warmup, **keywords):
-        assert launch(kernel, *arguments, grid=grid, warmup=True, **keywords).asm["cubin"]
-        compiled.add(kernel.__name__)
+        assert devices, f"{kernel.__name__} is launched on the current device"
+        compiled[kernel.__name__] = code = launch(kernel, *arguments, grid=grid, warmup=True, **keywords).asm
+        assert code["cubin"]
 
     triton.JITFunction.run = only_compile
     use_gpu_kernels()
@@ -86,6 +147,9 @@ def compile_for_h100():
             y = model.train(mixed)(torch.randn(2, 3, 8, 8))
         y.sum().backward()
     assert len(compiled) == 10
+    # Choosing among the pieces must not cost the compiler what it knows of their alignment.
+    for name in ("_activate", "_activate_backward"):
+        assert not re.search(r"ld\.global\.b16", compiled[name]["ptx"])
 
 
 if __name__ == "__main__":

@@ -7,6 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from .launch import launch
+
 BLOCK = 2048
 
 
@@ -81,19 +83,19 @@ def _sizes(maps: Tensor) -> tuple[int, int]:
 def dots(kinds: Sequence[Tensor], other: Tensor | None, factor: float) -> Tensor:
     size, blocks = _sizes(kinds[0])
     parts = kinds[0].new_empty((blocks, len(kinds)), dtype=torch.float32)
-    _dots[(blocks,)](tuple(kinds), other, parts, size, factor, len(kinds), BLOCK)
+    launch(_dots, (blocks,), tuple(kinds), other, parts, size, factor, len(kinds), BLOCK)
     return parts.view(kinds[0].shape[0], -1, len(kinds)).sum(1) if size > BLOCK else parts
 
 
 def mix(kinds: Sequence[Tensor], weights: Tensor, addend: Tensor | None) -> Tensor:
     size, blocks = _sizes(kinds[0])
     y = torch.empty_like(kinds[0])
-    _mix[(blocks,)](tuple(kinds), weights, addend, y, size, len(kinds), BLOCK)
+    launch(_mix, (blocks,), tuple(kinds), weights, addend, y, size, len(kinds), BLOCK)
     return y
 
 
 def spread(dy: Tensor, weights: Tensor, d_means: Tensor) -> list[Tensor]:
     size, blocks = _sizes(dy)
     gradients = [torch.empty_like(dy) for _ in range(weights.shape[1])]
-    _spread[(blocks,)](tuple(gradients), weights, d_means, dy, size, len(gradients), BLOCK)
+    launch(_spread, (blocks,), tuple(gradients), weights, d_means, dy, size, len(gradients), BLOCK)
     return gradients

@@ -9,7 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..comparing import differences, outputs_of
 from ..diagnostics import error
+from ..ir import MAIN
 from ..runtime import joined
 from ..support.extras import require
 from ..support.files import replacing
@@ -32,17 +34,20 @@ def export(model: nn.Module, shapes: dict[str, tuple[int, ...]], path: Path) -> 
     with replacing(path) as scratch:
         # With one sample the batch size would be fixed at 1.
         exported = write(model, inputs(2), scratch)
-        with torch.no_grad():
-            samples = [inputs(batch).values() for batch in (1, 3)]
-            expected, found = (
-                torch.cat([joined(run(*each)).flatten() for each in samples]) for run in (model, exported)
-            )
-        gap = float((found - expected).norm() / expected.norm().clamp(min=1e-12))
-        if not gap <= TOLERANCE:
-            raise error(
-                "export", f"the exported network's outputs differ from the module's by {gap:.2%}, so it was not kept"
-            )
+        gap = 0.0
+        for batch in (1, 3):
+            sample = inputs(batch).values()
+            with torch.no_grad():
+                expected, found = (run(*sample) for run in (model, exported))
+            if problems := differences(outputs_of(_by_name(found)), outputs_of(_by_name(expected)), TOLERANCE):
+                raise error("export", f"the exported network's {next(iter(problems.values()))}, so it was not kept")
+            expected, found = joined(expected).flatten(), joined(found).flatten()
+            gap = max(gap, float((found - expected).norm() / expected.norm().clamp(min=1e-12)))
     return gap
+
+
+def _by_name(outputs: Any) -> dict[str, Tensor]:
+    return outputs if isinstance(outputs, dict) else {MAIN: outputs}
 
 
 def _any_batch(example: dict[str, Tensor]) -> tuple[dict[int, Any], ...]:

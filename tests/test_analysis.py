@@ -116,6 +116,7 @@ USES = {
     **{name: [f"{name}(2)"] for name in "scale shift pow groupnorm local_response_norm channel_shuffle".split()},  # noqa: SIM905
     **{name: [f"{name}(3)"] for name in ("adaptive_avgpool", "adaptive_maxpool")},
     "droppath": ["droppath(0.5)"],
+    "noise": ["noise(0.1)"],
     "weighted_sum": ["weighted_sum [identity, global_avgpool]"],
     **{name: [f"{name} [identity, tanh]"] for name in ("add", "mul", "sub", "div", "maximum", "concat", "stack")},
 }

@@ -6,6 +6,7 @@ from comparing import assert_matches_plain, gap, shake
 
 import archdsl
 from archdsl.elaborate import bundled_specs
+from archdsl.runtime import main_output
 
 TWINS = [
     ("alexnet", "alexnet", {}),
@@ -55,7 +56,8 @@ def test_every_spec_draws_and_runs(cli, name):
     report = archdsl.analyze(name)
     shapes = report.input.values() if isinstance(report.input, dict) else [report.input]
     with torch.device("meta"):
-        assert archdsl.load(name).eval()(*(torch.empty(2, *shape) for shape in shapes)).shape == (2, *report.output)
+        outputs = archdsl.load(name).eval()(*(torch.empty(2, *shape) for shape in shapes))
+    assert main_output(outputs).shape == (2, *report.output)
 
 
 def test_side_outputs_appear_in_training_and_join_the_loss(spec, always_fast):
@@ -91,6 +93,17 @@ def test_a_siamese_network_shares_its_tower(always_fast):
     fast = archdsl.load("siamese", input=sizes, optimize=True)
     fast.load_state_dict(model.state_dict())
     torch.testing.assert_close(fast(a, b), expected)
+
+
+def test_a_vae_samples_its_code_in_training_and_decodes_the_mean_otherwise():
+    model, x = archdsl.load("vae", input=(1, 8, 16), latent=3, widths=[4, 8]), torch.randn(2, 1, 8, 16)
+    torch.manual_seed(0)
+    outputs = model(x)
+    torch.manual_seed(0)
+    code = torch.distributions.Normal(outputs["mean"], outputs["log_variance"].exp().sqrt()).rsample()
+    torch.testing.assert_close(outputs["output"], model.decoder(code))
+    torch.testing.assert_close(model.eval()(x)["output"], model.decoder(outputs["mean"]))
+    assert outputs["output"].shape == x.shape
 
 
 def test_a_tcn_never_looks_ahead():

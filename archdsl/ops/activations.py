@@ -109,6 +109,34 @@ class Log(Activation, name="log"):
     torch = function_module("Log", "x.log()"), "torch.log"
 
 
+class Sin(Activation, name="sin"):
+    """The sine."""
+
+    torch = function_module("Sin", "x.sin()"), "torch.sin"
+
+
+class Cos(Activation, name="cos"):
+    """The cosine."""
+
+    torch = function_module("Cos", "x.cos()"), "torch.cos"
+
+
+class Erf(Activation, name="erf"):
+    """The error function."""
+
+    torch = function_module("Erf", "x.erf()"), "torch.erf"
+
+
+class Detach(Activation, name="detach"):
+    """Passes its input on, and no gradient back."""
+
+    keeps_input, is_view = False, True
+    torch = function_module("Detach", "x.detach()"), "torch.detach"
+
+    def expression(self, *inputs: str) -> str:
+        return f"{inputs[0]}.detach()"
+
+
 class Tuned(Op):
     """An activation with settings."""
 
@@ -187,7 +215,7 @@ class Shift(Tuned, name="shift"):
 
 
 class Power(Tuned, name="pow"):
-    """Raises to a constant power."""
+    """Raises to a constant power. `power` takes a learned one."""
 
     def __init__(self, x: Shape, exponent: Number) -> None:
         self.shape, self.call = x, Call(POWER, Setting("exponent", exponent))
@@ -249,3 +277,40 @@ class DropPath(Noise, name="droppath"):
 
     def __init__(self, x: Shape, p: Fraction) -> None:
         self.shape, self.call = x, Call(DROP_PATH, Setting("p", p))
+
+
+RANDN = helper('''
+class Randn(nn.Module):
+    """Standard normal values in the shape of the input. In eval mode they are zero, unless `always`."""
+
+    def __init__(self, always: bool = False) -> None:
+        super().__init__()
+        self.always = always
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.randn_like(x) if self.training or self.always else torch.zeros_like(x)
+''')
+GAUSSIAN_NOISE = helper("""
+class GaussianNoise(nn.Module):
+    def __init__(self, std: float, always: bool = False) -> None:
+        super().__init__()
+        self.std, self.always = std, always
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x + self.std * torch.randn_like(x) if self.training or self.always else x
+""")
+When = Annotated[str, one_of("train", "always")]
+
+
+class Randn(Noise, name="randn"):
+    """Standard normal values in the shape of its input. Outside training they are 0, unless `when = 'always'`."""
+
+    def __init__(self, x: Shape, when: When = "train") -> None:
+        self.shape, self.call = x, Call(RANDN, Setting("always", when == "always", False))
+
+
+class GaussianNoise(Noise, name="noise"):
+    """Adds normal noise of deviation `std`: in training, or with `when = 'always'` also outside it."""
+
+    def __init__(self, x: Shape, std: Number, when: When = "train") -> None:
+        self.shape, self.call = x, Call(GAUSSIAN_NOISE, Setting("std", std), Setting("always", when == "always", False))

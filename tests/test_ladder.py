@@ -2,6 +2,7 @@
 
 import itertools
 import weakref
+from functools import partial
 from types import SimpleNamespace
 
 import fake_cuda
@@ -13,7 +14,7 @@ from test_resume import stop_at
 
 import archdsl
 from archdsl import ArchError
-from archdsl.fastpath import tuning
+from archdsl.fastpath import fast_path_of, tuning
 from archdsl.training import evaluation, ladder, launch, loop, step
 
 # 24 training images, so each of the two epochs has three full batches and a short one.
@@ -247,3 +248,60 @@ def test_a_compiler_that_fails_costs_one_line(rig, compiler):
     compiler.fails = True
     rig.assert_same(rig.train(), expected)
     assert rig.warnings() == ["warning: torch.compile is left out (no C++ compiler)"]
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_a_really_compiled_run_equals_a_plain_one_and_resumes(net, tmp_path, monkeypatch, capsys, device):
+    steps = "conv(4, 3, bias = false) -> batchnorm -> relu -> global_avgpool -> linear(3)"
+    job = net(steps, "3x8x8"), make_folder(tmp_path / "colours", 10)
+    options = {
+        "epochs": 2,
+        "batch": 7,
+        "device": device,
+        "precision": "float32",
+        "set": {"train.optimizer": "sgd(0.05, 0.9)"},
+    }
+    expected, graphs, timed = archdsl.train(*job, optimize=False, **options), [], ladder.Ladder._seconds
+    # Inductor would take a CPU a quarter of a minute.
+    backend = torch._dynamo.lookup_backend("aot_eager" if device == "cpu" else "inductor")
+    counting = partial(torch.compile, backend=lambda graph, inputs: graphs.append(graph) or backend(graph, inputs))
+    monkeypatch.setattr(torch, "compile", counting)
+    monkeypatch.setattr(ladder, "LONG_RUN_STEPS", 0)
+    monkeypatch.setattr(
+        ladder.Ladder,
+        "_seconds",
+        lambda self, rung, batch: timed(self, rung, batch) + 1e3 * (rung.kernels != ladder.COMPILED),
+    )
+    monkeypatch.setattr(launch, "optimized", lambda model, *arguments, **options: model)
+    monkeypatch.setattr(loop.Trainer, "_report", lambda trainer, is_best: trainer.run.write_metrics(trainer.history))
+    choices = {}
+    monkeypatch.setattr(
+        tuning, "choose", lambda key, device, trials: choices.get(key) or choices.setdefault(key, *trials())
+    )
+    stop_at(monkeypatch, (2,))
+    with pytest.raises(KeyboardInterrupt):
+        archdsl.train(*job, out="stopped", **options)
+    run = archdsl.resume("stopped", device=device)
+    assert gap(run.weights().values(), expected.weights().values()) < (1e-5 if device == "cpu" else 1e-2)
+    printed = capsys.readouterr().err
+    assert (printed.count("timing torch.compile"), printed.count("using torch.compile")) == (1, 2)
+    assert "warning" not in printed
+    assert len(graphs) == 1
+
+
+def test_the_real_fast_path_is_switched_off_when_it_fails(spec, tmp_path, always_fast, monkeypatch, capsys):
+    job, loss, switches = (spec(TINY), make_folder(tmp_path / "colours", 10)), step.Step._loss, []
+    options = {"epochs": 1, "device": "cpu", "precision": "float32"}
+    expected = archdsl.train(*job, optimize=False, **options)
+
+    def failing(work, batch):
+        result = loss(work, batch)
+        switches.append(fast_path_of(work.module).enabled)
+        if len(switches) == 3:
+            raise RuntimeError("a kernel broke")
+        return result
+
+    monkeypatch.setattr(step.Step, "_loss", failing)
+    assert gap(archdsl.train(*job, **options).weights().values(), expected.weights().values()) < 1e-4
+    assert switches == [True, True, True, False, False]
+    assert "(a kernel broke); going on with PyTorch's kernels\n" in capsys.readouterr().err

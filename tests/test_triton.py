@@ -149,7 +149,7 @@ def compile_for_h100():
     assert len(compiled) == 10
     # Choosing among the pieces must not cost the compiler what it knows of their alignment.
     for name in ("_activate", "_activate_backward"):
-        assert not re.search(r"ld\.global\.b16", compiled[name]["ptx"])
+        assert not re.search(r"ld\.global\.b(16|32)", compiled[name]["ptx"])
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from archdsl.training.distributed import Distributed
+from archdsl.training.optimizer import Optimizer
 
 
 class Graph(TorchDispatchMode):
@@ -69,4 +70,13 @@ def install(monkeypatch):
     monkeypatch.setattr(
         Distributed, "can_capture", property(lambda self: True, lambda self, value: None), raising=False
     )
+    make = Optimizer.__init__
+
+    def with_tensor_rates(optimizer, *arguments, **options):
+        """As on a GPU. A graph would hold a float for good."""
+        make(optimizer, *arguments, **options)
+        for group in optimizer.torch.param_groups:
+            group["lr"] = torch.tensor(group["lr"])
+
+    monkeypatch.setattr(Optimizer, "__init__", with_tensor_rates)
     return mended

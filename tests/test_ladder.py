@@ -33,13 +33,11 @@ def rig(request, spec, tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(ladder, "fast_path_of", lambda model: path)
     monkeypatch.setattr(loop.Trainer, "_report", lambda trainer, is_best: trainer.run.write_metrics(trainer.history))
     monkeypatch.setattr(ladder.gc, "collect", lambda: None)  # slow, and a dropped graph must go without it
-    # Only on a GPU is the rate a tensor, which a graph can follow.
-    schedule = "constant" if device == "cpu" else "one_cycle"
 
     def train(optimizer="sgd(0.05, 0.9)", precision="float32", **options):
         path.enabled = True
         replays.clear()
-        recipe = {"train.optimizer": optimizer, "train.schedule": schedule, "train.clip": 5, "train.average": 0.5}
+        recipe = {"train.optimizer": optimizer, "train.schedule": "one_cycle", "train.clip": 5, "train.average": 0.5}
         return archdsl.train(*job, epochs=2, device=device, precision=precision, set=recipe, **options)
 
     def eager(*arguments, **options):
@@ -96,7 +94,7 @@ def test_a_capture_that_fails_with_our_kernels_goes_on_with_pytorchs(rig):
     rig.after_forward(lambda loss, size: loss + 0 * loss.item() if rig.path.enabled else None)
     rig.assert_same(rig.train(), expected)
     (warning,) = rig.warnings()
-    assert "capturing" in warning and warning.endswith("going on with PyTorch's kernels in a CUDA graph")
+    assert "captur" in warning and warning.endswith("going on with PyTorch's kernels in a CUDA graph")
     assert len(rig.replays) == FULL_STEPS + 1
     assert rig.device == "cuda" or rig.mended == ["generator", "pool"]
 

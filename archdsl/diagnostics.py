@@ -5,6 +5,7 @@ from itertools import islice
 from typing import Literal, NamedTuple
 
 MOST_CHOICES = 2000  # a suggestion looks at no more
+MOST_LISTED = 30
 
 
 class Source(NamedTuple):
@@ -119,4 +120,4 @@ def suggest(word: str, choices: Iterable[str]) -> str | None:
     options = list(dict.fromkeys(choices))
     if best := closest(word, options):
         return f"did you mean {best!r}?"
-    return f"choose from {', '.join(map(repr, options))}" if 0 < len(options) <= 12 else None
+    return f"choose from {', '.join(map(repr, options))}" if 0 < len(options) <= MOST_LISTED else None

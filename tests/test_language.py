@@ -5,8 +5,8 @@ import torch
 from torch import nn
 
 import archdsl
-from archdsl.elaborate import Expression, elaborate
-from archdsl.elaborate.labels import TAKEN_BY_TORCH
+from archdsl.elaborate import Expression, Sources, elaborate
+from archdsl.elaborate.labels import PRIVATE_TO_TORCH, TAKEN_BY_TORCH
 from archdsl.ir import layers_of
 from archdsl.ir.recipe import Flip, Sgd, Steps, Translate
 
@@ -37,6 +37,7 @@ def errors(path, **overrides):
             ["a", "0.0.2", "down.0", "1"],
         ),
         ("add [{ a: conv(4, 1) }, add [b: B, conv(4, 1)]]", ["a", "b.0", "0.1.1"]),
+        ("_conv_stem: conv(4, 1) -> _fc: conv(4, 1)", ["_conv_stem", "_fc"]),
         ("m: add [a: conv(4, 1), conv(4, 1)]", ["m.a", "m.1"]),
     ],
 )
@@ -45,7 +46,7 @@ def test_names_in_the_module(net, steps, names):
 
 
 def test_the_reserved_labels_are_all_of_pytorchs():
-    assert {name for name in dir(nn.Sequential()) if not name.startswith("_")} <= TAKEN_BY_TORCH
+    assert {name for name in dir(nn.Sequential()) if not PRIVATE_TO_TORCH.fullmatch(name)} <= TAKEN_BY_TORCH
 
 
 def test_ops_and_blocks_are_values(net):
@@ -150,3 +151,97 @@ def test_names_are_checked_in_code_that_never_runs(cli, spec, net):
     for path in (library, net("if false { rleu }\nrelu")):
         (found,) = json.loads(cli("check", path, "--json").stdout)
         assert (found["severity"], found["message"]) == ("warning", "'rleu' is not defined; did you mean 'relu'?")
+
+
+@pytest.mark.parametrize(
+    ("steps", "severities"),
+    [
+        ("let i = 0\nfor j in range(3) { if j > 0 { let i = i + 1 } }", ["error"]),
+        ("let w = 4\nrepeat 2 { let w = 2 * w\nconv(w, 1) }", ["warning"]),
+        ("let i = 0\nfor j in range(2) { let i = j\n'c{i}': tanh }", []),
+        ("for w in [4, 8] { let w = 2 * w\nif false { conv(w, 1) } }", []),
+        ("concat [identity, for r in [1, 2] { tanh }]", ["warning"]),
+        ("add [identity, for r in [1, 2] { tanh }]", []),
+    ],
+)
+def test_what_only_looks_like_a_counter_or_like_branches(cli, net, steps, severities):
+    found = json.loads(cli("check", net(steps), "--json", code=int("error" in severities)).stdout)
+    assert [each["severity"] for each in found if each["severity"] != "advice"] == severities
+
+
+def test_a_spec_stored_in_a_run_opens_in_spite_of_a_trap(net):
+    program = elaborate(Sources(net("concat [repeat 2 { conv(4, 3) }]"), links={}))
+    assert (program.network.output_shape.dims, len(program.warnings)) == ((4, 4, 4), 1)
+
+
+def test_check_looks_up_the_labels_of_every_recipe(cli, net):
+    recipes = "train Net { freeze = ['stem.0', 'stem.0.bias'] }\ntrain Net on svhn { lr_scale = {'haed': 10} }"
+    path = net("stem: { conv(4, 1) } -> head: conv(4, 1)", before=recipes)
+    (found,) = (each for each in json.loads(cli("check", path, "--json", code=1).stdout) if each["severity"] == "error")
+    assert (found["line"], found["message"].split("; ")[1]) == (2, "did you mean 'head'?")
+    assert "'fc'" in cli("check", "lenet", "--set", "train.freeze=['fc']", code=1).stdout
+
+
+@pytest.mark.parametrize(
+    ("expression", "value"),
+    [
+        ("[2 * n for n in range(5) if n % 2]", (2, 6)),
+        ("[[a, b] for a, m in zip('xy', [1, 2]) for b in range(m)]", (("x", 0), ("y", 0), ("y", 1))),
+        ("[50% for n in [1]] + [1 if n else 2 for n in [0, 1]]", (0.5, 2, 1)),
+        ("{name: len(name)\n    for name in ['a', 'bc']\n}", {"a": 1, "bc": 2}),
+    ],
+)
+def test_comprehensions(spec, expression, value):
+    assert elaborate(spec(f"let v = {expression}\nnetwork N(input = 4, a = v) {{}}")).arguments["a"] == value
+
+
+def test_a_comprehension_gives_a_merge_a_branch_for_each_item(net):
+    steps = 'concat [tanh, "r{r}": conv(channels // r, 3, padding = r, dilation = r) -> relu for r in [1, 2], identity]'
+    model, x = archdsl.load(net(steps)), torch.randn(2, 4, 8, 8)
+    assert (model.r2.dilation, model.r2.out_channels) == ((2, 2), 2)
+    torch.testing.assert_close(model(x), torch.cat([x.tanh(), model.r1(x).relu(), model.r2(x).relu(), x], 1))
+
+
+BACKBONE = "network Body(input = 1x1x1) { a: conv(4, 1) -> f: { tanh -> conv(4, 1) -> sigmoid } -> fc: linear(3) }"
+
+
+@pytest.mark.parametrize(
+    ("steps", "names", "expected"),
+    [
+        ("e: Body until a", ["e.a"], lambda e, x: e.a(x)),
+        ("e: Body until f.1 -> add [identity, @e.a]", ["e.a", "e.f.1"], lambda e, x: e.f(e.a(x)) + e.a(x)),
+        ("e: Body until f -> @e.a", ["e.a", "e.f.1"], lambda e, x: e.a(x)),
+        ("e: Body until f.1 -> @'e.f.{1 - 1}'", ["e.a", "e.f.1"], lambda e, x: e.a(x).tanh()),
+        (
+            "e: Body until f.0 -> reuse e -> add [identity, @e.a]",
+            ["e.a"],
+            lambda e, x: e.a(e.a(x).tanh()).tanh() + e.a(x),
+        ),
+    ],
+)
+def test_a_network_up_to_a_step_and_the_steps_inside_it(net, steps, names, expected):
+    path = net(steps, before=BACKBONE)
+    model, x = archdsl.load(path), torch.randn(2, 4, 8, 8)
+    assert weight_names(path) == names
+    torch.testing.assert_close(model(x), expected(model.e, x))
+
+
+def test_normal_identity_and_constant_starts(net):
+    torch.manual_seed(0)
+    steps = """
+        same: { init 'identity'
+            conv(64, 3, padding = 1, groups = 2) -> flatten -> linear(256) }
+        init truncated_normal(0.1)
+        cut: linear(256) -> whole: linear(256, init = normal(0.1)) -> zero: linear(256, init = 0)
+        bn: batchnorm(init = 0) -> rms: rmsnorm(init = 0.5) -> ln: layernorm(init = 'normal')
+        p: param([9999], init = 'truncated_normal')
+    """
+    model, x = archdsl.load(net(steps, "64x2x2")), torch.randn(2, 64, 2, 2)
+    torch.testing.assert_close(model.same(x), x.flatten(1))
+    # Cut off at two deviations, a normal distribution keeps 0.8796 of its spread.
+    for tensor, std, most in [(model.cut.weight, 0.1, 0.2), (model.p, 0.02, 0.04)]:
+        assert [tensor.std().item(), tensor.abs().max().item()] == pytest.approx([0.8796 * std, most], rel=0.02)
+    assert model.whole.weight.std().item() == pytest.approx(0.1, rel=0.02) and model.whole.weight.max() > 0.3
+    assert not any(tensor.any() for tensor in (model.zero.weight, model.zero.bias, model.bn.weight, model.cut.bias))
+    assert set(model.rms.weight.tolist()) == {0.5}
+    assert [model.ln.weight.mean().item(), model.ln.weight.std().item()] == pytest.approx([1, 0.02], rel=0.15)

@@ -93,6 +93,55 @@ def test_global_paths_are_marked(net, steps):
     assert archdsl.analyze(net(steps)).layers[-1].receptive_field.is_global
 
 
+WINDOWS = """
+block Windows(side, heads = 1) {
+    let H = shape[0]
+    let W = shape[1]
+    let C = shape[2]
+    reshape(H // side, side, W // side, side, C) -> permute(0, 2, 1, 3, 4) -> reshape(-1, side * side, C)
+    linear(3 * C) -> reshape(-1, side * side, 3, heads, C // heads) -> permute(2, 0, 3, 1, 4)
+    attend [select(0, axis = 0), select(1, axis = 0), select(2, axis = 0)]
+    permute(0, 2, 1, 3) -> reshape(H // side, W // side, side, side, C) -> permute(0, 2, 1, 3, 4) -> reshape(H, W, C)
+}
+"""
+
+
+@pytest.mark.parametrize(
+    "steps",
+    [
+        "permute(1, 2, 0) -> add [identity, layernorm -> Windows(4, 2)] -> permute(2, 0, 1)",
+        "permute(1, 2, 0) -> Windows(3) -> Windows(2) -> permute(2, 0, 1) -> as_maps -> conv(4, [3, 1])",
+        "conv(4, 3, padding = 1) -> tokens -> linear(6) -> permute(1, 0) -> reshape(6, 24, 24) -> conv(4, 3)",
+        "reshape(4, 12, 2, 8, 3) -> permute(1, 3, 2, 4, 0) -> reshape(12, 8, 24) -> layernorm -> permute(2, 0, 1)",
+        "conv(4, 3) -> reshape(1, 2, 2, 22, 22) -> permute(0, 3, 1, 4, 2) -> reshape(1, 44, 44) -> conv(1, 2)",
+        "reshape(4, 12, 2, 12, 2) -> select(1, axis = 2) -> mean(axis = 3) -> conv(4, 3)",
+        "reshape(4, 6, 4, 24) -> permute(1, 3, 2, 0) -> matmul [matmul [identity, permute(0, 1, 3, 2)] -> softmax(-1),"
+        " identity] -> permute(3, 0, 2, 1) -> reshape(4, 24, 24)",
+    ],
+)
+def test_the_field_is_exact_through_reshapes(net, steps):
+    path = net(steps, "4x24x24", WINDOWS)
+    model, field = archdsl.load(path).double(), archdsl.analyze(path).layers[-1].receptive_field
+    x = torch.randn(6, 4, 24, 24, dtype=torch.float64, requires_grad=True)
+    y = model(x)
+    places = torch.arange(6) + min(y.shape[2:]) // 2 - 3
+    y[torch.arange(6), 0, places, places].sum().backward()
+    supports = [sample.abs().sum(0).nonzero() for sample in x.grad]
+    widest = torch.stack([support.amax(0) - support.amin(0) + 1 for support in supports]).amax(0)
+    assert (field.size, field.is_global) == (tuple(widest.tolist()), False)
+
+
+@pytest.mark.parametrize("steps", ["concat(axis = 1) [identity, tanh] -> conv(4, 3)", "reshape(4, 4, 9) -> conv(4, 3)"])
+def test_a_field_that_cant_be_derived_is_unknown(cli, net, steps):
+    path = net(steps, "4x6x6")
+    assert archdsl.analyze(path).layers[-1].receptive_field is None
+    table = cli("analyze", path).stdout
+    assert "unknown" in table and "global" not in table
+    assert (
+        archdsl.analyze(net(f"{steps} -> global_avgpool(keepdim = true)", "4x6x6")).layers[-1].receptive_field.is_global
+    )
+
+
 def test_the_effective_field_is_smaller(cli, net, tmp_path):
     result = json.loads(
         cli("analyze", net("repeat 10 { conv(8, 3, padding = 1) }", "3x41x41"), "--effective", "--json").stdout

@@ -21,6 +21,9 @@ TWINS = [
     ("convnext", "convnext_tiny", {}),
     ("vit", "vit_b_16", {}),
     ("se_resnet50", "seresnet50", {}),
+    ("resnext50", "resnext50_32x4d", {}),
+    ("efficientnet", "efficientnet_b0", {}),
+    ("regnet", "regnet_y_400mf", {}),
 ]
 
 
@@ -33,12 +36,62 @@ def test_a_spec_loads_its_twins_weights_and_gives_its_outputs(name, twin, parame
     with torch.device("meta"):
         ours = archdsl.load(name, **parameters)
     ours.load_state_dict(shake(theirs).state_dict(), strict=True, assign=True)
-    x = torch.randn(2, 3, 224, 224)
+    x = torch.randn(2, 3, 224, 224) if name in ("vit", "alexnet") or "vgg" in name else torch.randn(2, 3, 96, 128)
     for model in (ours, theirs):
         for module in model.modules():  # with fresh running statistics, the signal would die out
             module.training = isinstance(module, torch.nn.BatchNorm2d)
     with torch.no_grad():
         assert gap([ours(x)], [theirs(x)]) < 1e-4
+
+
+@pytest.mark.parametrize(
+    ("name", "twin", "parameters"),
+    [("efficientnet", f"efficientnet_b{b}", {"b": b}) for b in (1, 2, 3, 4, 5, 6, 7)]
+    + [("regnet", twin, {"variant": twin[7:]}) for twin in torchvision.models.list_models(include="regnet*")],
+)
+def test_every_variant_has_its_twins_keys_and_settings(name, twin, parameters, monkeypatch):
+    def facts(model):
+        settings = ("stride", "padding", "groups", "eps", "momentum", "p")
+        layers = [(key, module) for key, module in model.named_modules() if any(hasattr(module, s) for s in settings)]
+        shapes = {key: tensor.shape for key, tensor in model.state_dict().items()}
+        return shapes, {key: [getattr(module, setting, None) for setting in settings] for key, module in layers}
+
+    def on_the_cpu(design=torchvision.models.regnet.BlockParams.from_init_params, **settings):
+        with torch.device("cpu"):  # it works its widths out in tensors
+            return design(**settings)
+
+    monkeypatch.setattr("torchvision.models.regnet.BlockParams.from_init_params", on_the_cpu)
+    with torch.device("meta"):
+        shapes, settings = facts(archdsl.load(name, **parameters))
+        their_shapes, their_settings = facts(torchvision.models.get_model(twin))
+    assert shapes == their_shapes
+    assert settings == {key: their_settings[key] for key in settings}
+
+
+def test_deeplab_is_torchvisions_with_the_backbone_as_its_encoder():
+    theirs = shake(torchvision.models.segmentation.deeplabv3_resnet50(weights_backbone=None))
+    with torch.device("meta"):
+        ours = archdsl.load("deeplab")
+    ours.load_state_dict({k.replace("backbone", "encoder"): v for k, v in theirs.state_dict().items()}, assign=True)
+    x = torch.randn(3, 3, 41, 107)
+    for module in (*ours.modules(), *theirs.modules()):
+        module.training = isinstance(module, torch.nn.BatchNorm2d)
+    with torch.no_grad():
+        assert gap([ours(x)], [theirs(x)["out"]]) < 1e-4
+
+
+def test_the_encoder_of_resnet_unet_gives_timms_features():
+    theirs, ours = shake(timm.create_model("resnet18", features_only=True)).eval(), archdsl.load("resnet_unet").eval()
+    ours.encoder.load_state_dict(theirs.state_dict())
+    x = torch.randn(2, 3, 45, 70)
+    torch.testing.assert_close(list(ours.encoder(x)), theirs(x))
+    assert ours(x).shape == (2, 2, 45, 70)
+
+
+def test_drop_path_rises_through_a_vit():
+    model = archdsl.load("vit", input=(3, 8, 8), patch=4, width=8, depth=3, heads=2, drop=0.2)
+    rates = [module.p for module in model.modules() if type(module).__name__ == "DropPath"]
+    assert rates == [0.1, 0.1, 0.2, 0.2]
 
 
 @pytest.mark.parametrize(

@@ -50,7 +50,7 @@ def whole_image(report: Report) -> Iterator[Finding]:
         layer
         for layer, op in _layers(report, "conv")
         if max(op.kernel) > 1
-        and report.reaches[layer.inputs[0]].local
+        and report.local(layer.inputs[0])
         and (field := report.field(layer.inputs[0]))
         and all(seen >= whole for seen, whole in zip(field.size, image, strict=False))
     ]

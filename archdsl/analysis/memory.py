@@ -33,7 +33,7 @@ class Lifetimes:
             else:
                 self.born[layer.output] = index
             self.last_read.update((self.storage[tensor], index) for tensor in (*layer.inputs, layer.output))
-            for tensor in layer.inputs * op.keeps_input + (layer.output,) * op.keeps_output:
+            for tensor in layer.operands * op.keeps_input + (layer.output,) * op.keeps_output:
                 if self.first_kept.setdefault(self.storage[tensor], index) == index:
                     self.kept[index] += self._bytes(self.storage[tensor]) // max(1, layer.inputs.count(tensor))
         ends = (*network.inputs.values(), *network.outputs.values())

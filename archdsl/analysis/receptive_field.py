@@ -1,16 +1,14 @@
-"""Which input positions each tensor's positions depend on."""
+"""Which input positions each tensor's values depend on."""
 
-from collections.abc import Iterable, Sequence
-from math import gcd, lcm
+from collections.abc import Sequence
+from contextlib import suppress
 from typing import NamedTuple
 
 from ..ir import Shape, dims_text
-from ..ops import AxisMap, Op
-
-# Resizing by odd ratios, again and again, makes patterns longer than any map. Such a path counts as global.
-LONGEST_PATTERN = 4096
-
-Interval = tuple[int, int]  # the first input position, and one past the last
+from ..ir.shape import SPATIAL
+from ..ops import Op
+from .patterns import Pattern, UnknownFieldError
+from .positions import Positions, joined
 
 
 class ReceptiveField(NamedTuple):
@@ -23,65 +21,38 @@ class ReceptiveField(NamedTuple):
         return {"size": [*self.size], "stride": [*self.stride], "center": [*self.center], "global": self.is_global}
 
     def __str__(self) -> str:
-        return dims_text(self.size) + " global" * self.is_global
-
-
-class Pattern(NamedTuple):
-    """Along one axis: what the first few positions read, after which all repeats, `shift` further on.
-
-    One interval does for most networks. After upsampling, neighbours differ, and some may read nothing.
-    """
-
-    intervals: tuple[Interval | None, ...]
-    shift: int
-
-    def at(self, position: int) -> Interval | None:
-        repeats, phase = divmod(position, len(self.intervals))
-        found = self.intervals[phase]
-        return found and (found[0] + repeats * self.shift, found[1] + repeats * self.shift)
-
-    def through(self, axis: AxisMap) -> "Pattern | None":
-        period = len(self.intervals)
-        common = gcd(period, axis.inputs)
-        count = axis.outputs * period // common
-        if count > LONGEST_PATTERN:
-            return None
-
-        def outermost(positions: Sequence[int]) -> Sequence[int]:
-            # Any position in between repeats one of these, within their span.
-            return positions if len(positions) <= 2 * period else [*positions[:period], *positions[-period:]]
-
-        intervals = tuple(_hull(map(self.at, outermost(axis.reads(position)))) for position in range(count))
-        return Pattern(intervals, self.shift * axis.inputs // common) if any(intervals) else None
-
-
-def _hull(intervals: Iterable[Interval | None]) -> Interval | None:
-    found = list(filter(None, intervals))
-    return (min(start for start, _ in found), max(end for _, end in found)) if found else None
-
-
-def _union(patterns: Sequence[Pattern]) -> Pattern | None:
-    count = lcm(*(len(pattern.intervals) for pattern in patterns))
-    if count > LONGEST_PATTERN:
-        return None
-    intervals = tuple(_hull(pattern.at(position) for pattern in patterns) for position in range(count))
-    return Pattern(intervals, max(pattern.shift * count // len(pattern.intervals) for pattern in patterns))
+        return dims_text(self.size) + (" global" if self.is_global else "")
 
 
 class Reach(NamedTuple):
-    """A tensor's dependence on the input. `local` is empty if no path keeps positions apart."""
+    """A tensor's dependence on the input. `positions` is None if no path keeps positions apart."""
 
-    local: tuple[Pattern, ...]
+    positions: Positions | None
     is_global: bool
 
     @classmethod
     def of_input(cls, shape: Shape) -> "Reach":
-        return cls((Pattern(((0, 1),), 1),) * len(shape.size), False)
+        return cls(Positions.of_input(*shape.dims) if shape.size else None, False)
+
+    @property
+    def is_unknown(self) -> bool:
+        return self.positions is not None and self.positions.patterns is None
+
+    def local(self, shape: Shape) -> tuple[Pattern, ...]:
+        """A pattern for each spatial axis, if the tensor is still a map of the input."""
+        axes = _spatial_axes(shape)
+        if not (self.positions and self.positions.patterns and all(map(self.positions.is_alone, axes))):
+            return ()
+        patterns = tuple(self.positions.patterns[source] for source in self.positions.sources(axes))
+        return patterns if len(patterns) == len(self.positions.patterns) else ()
 
     def field(self, shape: Shape, image: Shape) -> ReceptiveField | None:
-        if not (shape.size and image.size and (self.local or self.is_global)):
+        if self.positions and self.positions.patterns and shape.rank > 1:
+            axes = self.local(shape) or self.positions.patterns
+        elif self.is_global and not self.positions and shape.size and image.size:
+            axes = tuple(Pattern(((0, length),), length) for length in image.size)
+        else:
             return None
-        axes = self.local or tuple(Pattern(((0, length),), length) for length in image.size)
         found = [list(filter(None, axis.intervals)) for axis in axes]
         strides = (axis.shift / len(axis.intervals) for axis in axes)
         return ReceptiveField(
@@ -92,20 +63,95 @@ class Reach(NamedTuple):
         )
 
 
-def advance(op: Op, inputs: list[tuple[Reach, Shape]]) -> Reach:
+def _spatial_axes(shape: Shape) -> list[int]:
+    return [axis for axis, role in enumerate(shape.roles) if role == SPATIAL]
+
+
+def advance(op: Op, inputs: Sequence[tuple[Reach, Shape]]) -> Reach:
     """The reach of an op's output."""
-    inputs = [(reach, shape) for reach, shape in inputs if op.reads_input and (reach.local or reach.is_global)]
-    if op.mixes_positions or not inputs:
-        return Reach((), bool(inputs))
-    is_global = op.gathers_statistics or any(reach.is_global for reach, _ in inputs)
-    local: Sequence[Pattern | None] = inputs[0][0].local
-    if axes := op.axis_maps():
-        local = [pattern.through(axis) for pattern, axis in zip(inputs[0][0].local, axes, strict=False)]
-    elif op.spatial_order and local:
-        local = [local[axis] for axis in op.spatial_order]
-    elif len(inputs) > 1 or inputs[0][1].size != op.shape.size:
-        # A branch that broadcasts reaches every position from one place, which no sliding field describes.
-        is_global |= any(shape.size not in ((), op.shape.size) for _, shape in inputs)
-        aligned = [reach.local for reach, shape in inputs if reach.local and shape.size == op.shape.size]
-        local = list(map(_union, zip(*aligned, strict=True)))
-    return Reach(tuple(filter(None, local)), is_global) if all(local) else Reach((), True)
+    if not op.reads_input:
+        return Reach(None, False)
+    if op.mixes_positions:
+        return Reach(None, any(reach.positions or reach.is_global for reach, _ in inputs))
+    is_global, parts = any(reach.is_global for reach, _ in inputs), []
+    for index, (reach, shape) in enumerate(inputs[:1] if op.axis_maps() or op.views() else inputs):
+        if not (before := reach.positions):
+            continue
+        try:
+            after = _passed(op, index, before, shape)
+        except UnknownFieldError:
+            after = before.scrambled(op.shape.dims)
+        # Mixing has used up a whole axis of the input. Positions that are only moved or picked mix nothing.
+        is_whole = bool(set(before.sources()) - set(after.sources())) and after.patterns is not None
+        is_global |= (is_whole and not op.picks and not op.views()) or not after.sources()
+        if op.gathers_statistics and (is_whole or not op.carries or not after.sources()):
+            is_global, after = True, before if shape == op.shape else after
+        elif op.gathers_statistics:
+            parts.append(before)
+        if after.sources() and all(any(pattern.intervals) for pattern in after.patterns or ()):
+            parts.append(after)
+    return Reach(_gathered(parts, op.shape) if parts else None, is_global)
+
+
+def _gathered(parts: list[Positions], shape: Shape) -> Positions:
+    try:
+        positions = joined(parts) if len(parts) > 1 else parts[0]
+    except UnknownFieldError:
+        return parts[0].scrambled(
+            shape.dims, (axis for axis in range(shape.rank) if any(p.sources([axis]) for p in parts))
+        )
+    return positions
+
+
+def _passed(op: Op, index: int, positions: Positions, x: Shape) -> Positions:
+    """Where the positions of the op's input number `index` lie in its output."""
+    y = op.shape
+    if op.scrambles:
+        raise UnknownFieldError
+    if views := op.views():
+        dims = x.dims
+        for kind, numbers in views:
+            dims = numbers if kind == "reshape" else tuple(dims[axis] for axis in numbers)
+            targets = () if kind == "reshape" else list(map(numbers.index, range(len(dims))))
+            positions = positions.moved(targets, dims) if targets else positions.reshaped(dims)
+        return _as_maps(positions, y)
+    for axis, entry in op.picks:
+        positions = positions.picked(axis, entry)
+    if maps := op.axis_maps():
+        old, new = _spatial_axes(x), _spatial_axes(y)
+        if not len(old) == len(new) == len(maps):
+            raise UnknownFieldError
+        for axis, reads, length in zip(old, maps, y.size, strict=True):
+            positions = positions.slid(axis, reads, length)
+        if not op.carries and x.roles != y.roles:
+            if positions.sources(axis for axis in range(x.rank) if axis not in old):
+                raise UnknownFieldError
+            return positions.moved([new[old.index(axis)] if axis in old else None for axis in range(x.rank)], y.dims)
+    targets_of_axes = op.carries[index] if op.carries else _in_place(op, x, positions)
+    try:
+        return _as_maps(positions.moved(targets_of_axes, y.dims), y)
+    except UnknownFieldError:
+        holding = (target for axis, target in enumerate(targets_of_axes) if positions.sources([axis]))
+        return positions.scrambled(y.dims, (target for target in holding if target is not None))
+
+
+def _in_place(op: Op, x: Shape, positions: Positions) -> Sequence[int | None]:
+    """For an op that says nothing of its axes: each stays what it was, or at least the spatial ones do."""
+    y = op.shape
+    if x.rank == y.rank and (x.dims == y.dims or x.roles == y.roles or x.size != y.size) and not op.spatial_order:
+        return range(x.rank)
+    old, new = _spatial_axes(x), _spatial_axes(y)
+    old = [old[axis] for axis in op.spatial_order] or old
+    if x.keeping(old).dims != y.size or positions.sources(axis for axis in range(x.rank) if axis not in old):
+        raise UnknownFieldError
+    return [new[old.index(axis)] if axis in old else None for axis in range(x.rank)]
+
+
+def _as_maps(positions: Positions, shape: Shape) -> Positions:
+    """Channels that were moved next to a position's digit, as a pixel shuffle does, become positions too."""
+    for axis in _spatial_axes(shape):
+        digits = positions.layout[axis]
+        if len(digits) > 1 and digits[0].source >= 0:
+            with suppress(UnknownFieldError):
+                positions = positions.whole(axis)
+    return positions

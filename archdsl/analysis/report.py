@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from ..ir import Layer, Merge, Network, Output, Step, layers_of, steps_of
 from ..ops import op_of
 from .memory import FLOAT, Lifetimes, Memory
+from .patterns import Pattern
 from .receptive_field import Reach, ReceptiveField, advance
 
 SUMS = ("parameters", "buffers", "macs", "output_bytes", "kept_bytes")
@@ -23,10 +24,16 @@ class Row(NamedTuple):
     macs: int
     output_bytes: int  # in float32
     kept_bytes: int  # what training keeps for the backward pass
+    field_is_unknown: bool = False  # it has one, which can't be derived
 
     def to_json(self) -> dict[str, object]:
         field = self.receptive_field and self.receptive_field.to_json()
-        return {**self._asdict(), "output": [*self.output], "receptive_field": field}
+        found = {**self._asdict(), "output": [*self.output], "receptive_field": field}
+        return {name: value for name, value in found.items() if name != "field_is_unknown"}
+
+    @property
+    def field_text(self) -> str:
+        return "unknown" if self.field_is_unknown else str(self.receptive_field or "")
 
 
 class Report:
@@ -42,10 +49,10 @@ class Report:
         self._rows = {}
         for layer, kept in zip(layers, self._lifetimes.kept, strict=True):
             op = self.ops[layer.output]
-            self.reaches[layer.output] = advance(op, [(self.reaches[i], network.shapes[i]) for i in layer.inputs])
+            self.reaches[layer.output] = advance(op, [(self.reaches[i], network.shapes[i]) for i in layer.operands])
             weights = (0, 0) if layer.reused else (op.parameters, op.buffers)
             costs = *weights, op.macs, 0 if op.is_view else FLOAT * op.shape.values, kept
-            self._rows[layer.output] = Row(layer.name, layer.op, op.shape.dims, self.field(layer.output), *costs)
+            self._rows[layer.output] = self._row(layer, layer.op, *costs)
         self.layers = list(self._rows.values())
         total = self.row(network.body)
         self.parameters, self.buffers, self.macs = total.parameters, total.buffers, total.macs
@@ -55,7 +62,10 @@ class Report:
 
     def last_local(self, steps: Iterable[Step]) -> Step | None:
         """The last of `steps` whose positions still read different parts of the input."""
-        return next((step for step in reversed(list(steps)) if self.reaches[step.output].local), None)
+        return next((step for step in reversed(list(steps)) if self.local(step.output)), None)
+
+    def local(self, tensor: int) -> tuple[Pattern, ...]:
+        return self.reaches[tensor].local(self.network.shapes[tensor])
 
     def memory(self, batch: int = 1) -> Memory:
         return self._lifetimes.peak(batch)
@@ -68,7 +78,12 @@ class Report:
         inner = [self._rows[layer.output] for layer in layers_of(step)]
         op = step.layer.op if type(step) is Merge else getattr(step, "block", None) or "group"
         sums = (sum(getattr(row, name) for row in inner) for name in SUMS)
-        return Row(step.name, op, self.network.shapes[step.output].dims, self.field(step.output), *sums)
+        return self._row(step, op, *sums)
+
+    def _row(self, step: Step, op: str, *costs: int) -> Row:
+        dims = self.network.shapes[step.output].dims
+        is_unknown = self.reaches[step.output].is_unknown and len(dims) > 1
+        return Row(step.name, op, dims, self.field(step.output), *costs, field_is_unknown=is_unknown)  # type: ignore[misc, arg-type]
 
     def rows(self, depth: int | None = None) -> list[Row]:
         """The layers, with whatever lies more than `depth` levels down added up."""

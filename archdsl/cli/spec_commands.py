@@ -35,7 +35,7 @@ def check(specs: tuple[str, ...], as_json: bool, choices: Choices) -> None:
     for spec in specs:
         try:
             program = choices.quiet_program(spec)
-            results[spec] = (*program.warnings, *advise(Report(program.network)))
+            results[spec] = (*program.warnings, *program.recipe_errors, *advise(Report(program.network)))
         except ArchError as problem:
             # A file of blocks for others to import is fine without a network.
             results[spec] = tuple(found for found in problem.diagnostics if found.code != "library")

@@ -41,7 +41,9 @@ class Budget:
             with self.nested():
                 for item in value.values() if type(value) is dict else value:
                     self.admit(item)
-        elif (type(value) is int and abs(value) > MAX_INTEGER) or (type(value) is float and not isfinite(value)):
+        elif (isinstance(value, int) and abs(value) > MAX_INTEGER) or (
+            isinstance(value, float) and not isfinite(value)
+        ):
             raise over_limit("this number is too large")
         return value
 

@@ -1,7 +1,7 @@
 """The evaluator of compile-time expressions."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 from ..diagnostics import ArchError, Source, Span, error, suggest
@@ -9,10 +9,12 @@ from ..ir import Shape
 from ..ir.frozen import Frozen
 from ..ir.recipe import PARTS
 from ..ops import OPS, load_plugins
-from ..ops.arguments import SCHEMES, Wholes
+from ..ops.arguments import Wholes
+from ..ops.initialization import SCHEMES
 from ..syntax import Node, parse_expression, string_value
 from .budget import Budget
 from .habits import spelling_of
+from .lengths import of_function
 from .operators import BUILTINS, binary, is_number, items_of, key_of, lookup
 from .recipes import make_part
 from .values import (
@@ -23,6 +25,7 @@ from .values import (
     Definition,
     Partial,
     Scope,
+    Tensor,
     is_step,
     match_arguments,
     show,
@@ -36,9 +39,8 @@ class Evaluator:
 
     def __init__(self) -> None:
         self.budget = Budget()
-        # The current tensor's shape: None outside a network, and BROKEN after a step has failed.
-        self.shape: Any = None
-        self.shape_of: Callable[[Any, Scope], Shape] | None = None  # of the step that a label's token names
+        # The output of the step that a label's token names, or for None the current tensor. Only in a network.
+        self.tensor: Callable[[Any, Scope], Tensor] | None = None
 
     def evaluate(self, node: Node, scope: Scope) -> Any:
         try:
@@ -139,7 +141,7 @@ class Evaluator:
                     raise AlreadyReportedError
                 return enclosing.names[name]
         if name in TENSOR_FACTS:
-            return self._tensor_fact(name)
+            return self._tensor_fact(name, scope)
         if name in BUILTINS:
             return BUILTINS[name]
         if name not in OPS:
@@ -154,21 +156,21 @@ class Evaluator:
         hint = f"a string needs quotes: '{name}'" if is_text else spelling_of(name) or suggest(name, choices)
         raise error("unknown-name", f"{name!r} is not defined", hint=hint)
 
-    def _tensor_fact(self, name: str) -> Any:
-        if self.shape is BROKEN:
-            raise AlreadyReportedError
-        if not isinstance(self.shape, Shape):
+    def _tensor_fact(self, name: str, scope: Scope) -> Any:
+        if not self.tensor:
             raise error("unknown-name", f"{name!r} describes the current tensor, and there is none here")
+        plain, lengths = self.tensor(None, scope)
+        shape = Shape(lengths, plain.roles)
         if name != "channels":
-            return self.shape.dims if name == "shape" else self.shape.size
-        if self.shape.channels is None:
-            raise error("shape", f"the current tensor, {self.shape}, has no channel axis", hint="use shape[0]")
-        return self.shape.channels
+            return shape.dims if name == "shape" else shape.size
+        if shape.channels is None:
+            raise error("shape", f"the current tensor, {shape}, has no channel axis", hint="use shape[0]")
+        return shape.channels
 
     def _tensor(self, node: Node, scope: Scope) -> Any:
-        if not self.shape_of:
+        if not self.tensor:
             raise error("unknown-label", "@ refers to a step, and there are none here")
-        return self.shape_of(node.children[0], scope)
+        return self.tensor(node.children[0], scope)
 
     def _number(self, node: Node, scope: Scope) -> Any:
         return self._parse_number(node.children[0].replace("_", ""))
@@ -190,8 +192,28 @@ class Evaluator:
         return self.budget.admit(tuple(self.evaluate(child, scope) for child in node.children))
 
     def _dictionary(self, node: Node, scope: Scope) -> Any:
+        return self._entries((entry, scope) for entry in node.children)
+
+    def _list_comprehension(self, node: Node, scope: Scope) -> Any:
+        item, *clauses = node.children
+        return self.budget.admit(tuple(self.evaluate(item, turn) for turn in self.turns(clauses, scope)))
+
+    def _dict_comprehension(self, node: Node, scope: Scope) -> Any:
+        entry, *clauses = node.children
+        return self._entries((entry, turn) for turn in self.turns(clauses, scope))
+
+    def turns(self, clauses: Sequence[Node], scope: Scope) -> Iterator[Scope]:
+        """A scope for each turn of a comprehension, with the names that its clauses bind."""
+        (target, items, condition), later = clauses[0].children, clauses[1:]
+        for item in items_of(self.budget.admit(self.evaluate(items, scope))):
+            turn = scope.child()
+            self.unpack(target, item, turn)
+            if condition is None or self.evaluate(condition, turn):
+                yield from self.turns(later, turn) if later else [turn]
+
+    def _entries(self, nodes: Iterable[tuple[Node, Scope]]) -> Any:
         entries = {}
-        for entry in node.children:
+        for entry, scope in nodes:
             key, value = (self.evaluate(child, scope) for child in entry.children)
             if key_of(key) in entries:
                 raise error("duplicate", f"the key {show(key)} is given twice", scope.span(entry))
@@ -264,9 +286,8 @@ class Evaluator:
             raise error("type", f"{show(callee)} is not a function")
         values = self.budget.admit(tuple(argument.value for argument in positional))
         try:
-            return self.budget.admit(
-                callee.function(*values, **{name: given.value for name, given in keywords.items()})
-            )
+            result = callee.function(*values, **{name: given.value for name, given in keywords.items()})
+            return self.budget.admit(of_function(result, callee.name, [*values, *(x.value for x in keywords.values())]))
         except (TypeError, ValueError, OverflowError):
             shown = [*map(show, values), *(f"{name} = {show(given.value)}" for name, given in keywords.items())]
             raise error("type", f"can't compute {callee.name}({', '.join(shown)})") from None

@@ -14,6 +14,16 @@ ARGUMENTS = {
     **dict.fromkeys(("in_channels", "in_features", "num_features"), "leave it out: input widths are inferred"),
 }
 
+SETTINGS = {
+    "ema": "for a moving average of the weights, write average = 0.999 in the recipe",
+    "batch_size": "write batch",
+    "learning_rate": "it is an argument, as in adamw(lr = ...)",
+    "scheduler": "write schedule",
+    "grad_clip": "write clip",
+    "transforms": "write augment",
+}
+SETTINGS["ema_decay"] = SETTINGS["ema"]
+
 _NAMES = {
     "conv": "write conv(out_channels, kernel_size): the input's width and rank are inferred",
     "convtranspose": "write conv_transpose(out_channels, kernel_size, stride = 2)",
@@ -24,6 +34,11 @@ _NAMES = {
     "residual": "write add [identity, ...] with the other branch in place of the dots",
     "x": "the tensor has no name: it flows from step to step, and @in is the block's input",
     "numclasses": "declare a parameter classes, which a data set fills in",
+    "transpose": "write permute with all the axes in their new order, without the batch axis: permute(1, 0)",
+    "squeeze": "write select(0, axis = ...) to drop an axis of length 1, or flatten",
+    "unsqueeze": "write reshape with the new shape, without the batch axis: reshape([1] + shape)",
+    "chunk": "write split(parts, index), once for each part",
+    "ema": SETTINGS["ema"],
     "adam": "write adamw; with weight_decay = 0 it is Adam",
 }
 _SYNONYMS = {
@@ -36,6 +51,14 @@ _SYNONYMS = {
     "maxpooling": "maxpool",
     "swish": "silu",
     "view": "reshape",
+    "swapaxes": "transpose",
+    "movedim": "transpose",
+    "interpolate": "upsample",
+    "resize": "upsample",
+    "deconv": "convtranspose",
+    "stochasticdepth": "droppath",
+    "clamp": "hardtanh",
+    "gap": "globalavgpool",
     "multiheadattention": "attention",
 }
 

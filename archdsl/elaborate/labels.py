@@ -1,9 +1,11 @@
 """The names that steps take in the compiled module."""
 
 import keyword
+import re
 
-from ..diagnostics import error
-from ..ir import Path, Step
+from ..diagnostics import error, suggest
+from ..ir import Output, Path, Step, steps_of
+from .budget import Budget
 
 MAX_LENGTH = 200
 # The public attributes of nn.Sequential. A submodule with one of these names would be hidden by it.
@@ -17,6 +19,11 @@ TAKEN_BY_TORCH = frozenset(
     register_state_dict_pre_hook requires_grad_ set_extra_state set_submodule share_memory state_dict to to_empty
     train training type xpu zero_grad""".split()  # noqa: SIM905
 )
+# Its private ones, which vary from release to release, and ours.
+PRIVATE_TO_TORCH = re.compile(
+    r"__.*|_(apply|buffers|modules|parameters|version|fast_path)|_(.*_)?(hooks?|impl|dict|buffers_set|parallel)(_.*)?"
+    r"|_(get|named|slow)_.*"
+)
 
 
 def check_label(label: str) -> None:
@@ -28,11 +35,31 @@ def check_label(label: str) -> None:
         reason = "it holds a control character"
     elif keyword.iskeyword(label):
         reason = "it is a Python keyword"
-    elif label in TAKEN_BY_TORCH or label.startswith("_"):
+    elif label in TAKEN_BY_TORCH or PRIVATE_TO_TORCH.fullmatch(label):
         reason = "PyTorch's modules use that name themselves"
     else:
         return
     raise error("label", f"{label[:MAX_LENGTH]!r} can't be a label: {reason}")
+
+
+def steps_inside(outer: Step, budget: Budget) -> dict[str, Step]:
+    """By their names under `outer`, less those that run only in training."""
+    found: dict[str, Step] = {}
+    pending = list(steps_of(outer))
+    for step in pending:
+        budget.spend()
+        if not (step.reused and not outer.reused) and not (isinstance(step, Output) and step.only_in_training):
+            pending += steps_of(step)
+            if not isinstance(step, Output) and len(step.path) > len(outer.path):
+                found.setdefault(".".join(step.path[len(outer.path) :]), step)
+    return found
+
+
+def find_inside(steps: dict[str, Step], name: str, owner: str) -> Step:
+    if name not in steps:
+        hint = suggest(name, steps) or suggest(name, (other for other in steps if "." not in other))
+        raise error("unknown-label", f"{owner} has no step {name!r}", hint=hint)
+    return steps[name]
 
 
 class Namespace:

@@ -8,6 +8,7 @@ from ..ir.recipe import PARTS
 from ..syntax import Node, parse_file, string_value
 from .expressions import Evaluator
 from .findings import Findings
+from .recipes import listing_choices
 from .sources import Sources
 from .values import BROKEN, Argument, Definition, Partial, Scope, is_step, show
 
@@ -110,9 +111,9 @@ class Modules:
                 field, expression = entry.children
                 if field in settings:
                     raise error("duplicate", f"{field} is set twice", scope.span(field))
-                settings[str(field)] = Argument(
-                    self.evaluator.evaluate(expression, scope.child(PARTS)), scope.span(entry)
-                )
+                with listing_choices(field):
+                    value = self.evaluator.evaluate(expression, scope.child(PARTS))
+                settings[str(field)] = Argument(value, scope.span(entry))
 
 
 def _claim(name: Any, scope: Scope) -> None:

@@ -17,7 +17,7 @@ def undefined_names(file: Scope, evaluator: Evaluator) -> Iterator[Diagnostic]:
         nodes: list[Any] = [node for tree in trees for node in tree.iter_subtrees_topdown()]
         known = {*definition.parameters, *TENSOR_FACTS, *["input"] * (definition.kind == "network")}
         for node in nodes:
-            if node.data in ("let", "function", "parameter", "loop", "targets"):
+            if node.data in ("let", "function", "parameter", "loop", "clause", "targets"):
                 known.update(child for child in node.children if isinstance(child, str))
         scope = file.child(dict.fromkeys(known))
         for node in {node.children[0]: node for node in reversed(nodes) if node.data == "name"}.values():

@@ -3,12 +3,14 @@
 import math
 import operator
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from ..diagnostics import error, suggest
-from ..ir import Shape
+from ..ops.initialization import normal
 from .budget import MAX_WORK, over_limit
-from .values import Builtin, show
+from .lengths import of_operator
+from .values import Builtin, Tensor, show
 
 BINARY: dict[str, Callable[[Any, Any], Any]] = {
     "+": operator.add,
@@ -31,7 +33,11 @@ ARITHMETIC = ("+", "-", "*", "/", "//", "%", "**")
 
 
 def is_number(value: Any) -> bool:
-    return type(value) in (int, float, bool)
+    return isinstance(value, int | float)
+
+
+def is_whole(value: Any) -> bool:
+    return isinstance(value, int) and not isinstance(value, bool)
 
 
 def _is_sequence(value: Any) -> bool:
@@ -51,7 +57,7 @@ def binary(sign: str, left: Any, right: Any) -> Any:
         raise over_limit("this number is too large") from None
     if isinstance(result, complex):
         raise error("arithmetic", f"{show(left)} {sign} {show(right)} is not a real number")
-    return result
+    return of_operator(result, sign, left, right)
 
 
 def _vet_arithmetic(sign: str, left: Any, right: Any) -> None:
@@ -59,8 +65,8 @@ def _vet_arithmetic(sign: str, left: Any, right: Any) -> None:
     if is_number(left) and is_number(right):
         if sign == "**" and abs(left) > 1 and right > 1024:
             raise OverflowError
-    elif sign == "*" and (type(left) is int or type(right) is int):
-        count, items = (left, right) if type(left) is int else (right, left)
+    elif sign == "*" and (is_whole(left) or is_whole(right)):
+        count, items = (left, right) if is_whole(left) else (right, left)
         if not _is_sequence(items):
             raise TypeError
         _vet_length(count * len(items))
@@ -75,7 +81,7 @@ def _vet_length(length: int) -> None:
 
 def items_of(value: Any) -> tuple[Any, ...]:
     if type(value) not in (tuple, dict, str):
-        hint = f"to count, write range({value})" if type(value) is int else None
+        hint = f"to count, write range({value})" if is_whole(value) else None
         raise error("type", f"expected a list, but got {show(value)}", hint=hint)
     return tuple(value)
 
@@ -113,9 +119,9 @@ def _round(number: float, digits: int | None = None) -> float:
 
 
 def _shape_of(tensor: Any) -> tuple[int, ...]:
-    if not isinstance(tensor, Shape):
+    if not isinstance(tensor, Tensor):
         raise error("type", f"shape_of takes a reference such as @skip, but got {show(tensor)}")
-    return tensor.dims
+    return tensor.lengths
 
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {
@@ -127,12 +133,14 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "len": lambda items: len(items_of(items)),
     "max": max,
     "min": min,
+    "normal": partial(normal, "normal"),
     "range": _range,
     "reversed": lambda items: items_of(items)[::-1],
     "round": _round,
     "shape_of": _shape_of,
     "sqrt": math.sqrt,
     "sum": lambda items: sum(items_of(items)),
+    "truncated_normal": partial(normal, "truncated_normal"),
     "zip": lambda *lists: tuple(zip(*map(items_of, lists), strict=False)),
 }
 CONSTANTS = {"true": True, "false": False, "none": None, "True": True, "False": False, "None": None}

@@ -17,7 +17,7 @@ from .findings import MAX_DIAGNOSTICS, Findings
 from .inputs import inputs_of, misordered, smallest_input
 from .modules import Modules
 from .names import undefined_names
-from .recipes import make_part, setting_called, with_setting
+from .recipes import listing_choices, make_part, setting_called, unknown_labels, with_setting
 from .sources import Sources
 from .steps import Builder
 from .values import BROKEN, AlreadyReportedError, Argument, Definition, Scope, match_arguments
@@ -38,6 +38,7 @@ class Program(NamedTuple):
     overrides: dict[str, Expression]  # what the user set, in a form that can be stored
     warnings: tuple[Diagnostic, ...]
     sources: Sources
+    recipe_errors: tuple[Diagnostic, ...] = ()  # what `train` would refuse, though the network itself is sound
 
 
 @uncollected()
@@ -78,6 +79,7 @@ class _Elaboration:
         self.sources, self.evaluator, self.findings = sources, Evaluator(), Findings()
         self.modules = Modules(sources, self.evaluator, self.findings)
         self.overrides: dict[str, Expression] = {}
+        self.given_settings: dict[str, Argument] = {}  # the overrides of the recipe
         self.program: Program | None = None
         self.diagnostics: tuple[Diagnostic, ...] = ()
         self.input: Shape | None = None  # if there is just one
@@ -149,11 +151,28 @@ class _Elaboration:
         for warning in misordered(inputs, span):
             self.findings.add(warning)
         self.input = inputs.get("x") if len(inputs) == 1 else None
-        network = Builder(self.evaluator, self.findings, inputs).network(definition, inner)
+        network = Builder(self.evaluator, self.findings, inputs, self.sources.is_stored).network(definition, inner)
         if recipe is None:
             raise AlreadyReportedError
         self._warn_of_names(main)
-        return Program(network, recipe, inner.names, self.overrides, tuple(self.findings.found.values()), self.sources)
+        warnings, unknown = (
+            tuple(self.findings.found.values()),
+            self._unknown_labels(definition, network, self.given_settings),
+        )
+        return Program(network, recipe, inner.names, self.overrides, warnings, self.sources, unknown)
+
+    def _unknown_labels(
+        self, definition: Definition, network: Network, overrides: Mapping[str, Argument]
+    ) -> tuple[Diagnostic, ...]:
+        """In the settings that hold on any data set."""
+        if any(found.severity == "error" for found in self.findings.found.values()):
+            return ()
+        in_force: dict[tuple[str | None, str], Argument] = {}
+        for ancestor in definition.lineage():
+            for (owner, data), settings in self.modules.settings.items():
+                in_force |= {(data, field): given for field, given in settings.items() if owner is ancestor}
+        kept = [(field, given) for (_, field), given in in_force.items() if field not in overrides]
+        return tuple(unknown_labels([*kept, *overrides.items()], network))
 
     def _warn_of_names(self, main: Scope) -> None:
         if all(found.severity != "error" for found in self.findings.found.values()):
@@ -189,9 +208,9 @@ class _Elaboration:
         for name, value in overrides.items():
             if name.startswith(RECIPE_PREFIX):
                 path = name.split(".")[1:]
-                recipe = with_setting(
-                    recipe, path, *self._override(name, value, scope, path[-1] in ("normalize", "interpolation"))
-                )
+                with listing_choices(path[-1]):
+                    given = self._override(name, value, scope, path[-1] in ("normalize", "interpolation"))
+                recipe, self.given_settings[".".join(path)] = with_setting(recipe, path, *given), given
         return recipe
 
     def _override(self, name: str, value: Any, scope: Scope, wants_text: bool) -> Argument:

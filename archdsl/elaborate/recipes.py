@@ -1,16 +1,22 @@
 """`train` blocks to recipes."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
-from ..diagnostics import Span, error, suggest
+from ..diagnostics import ArchError, Diagnostic, Span, closest, error, suggest
+from ..ir import Network, layers_of
 from ..ir.frozen import Frozen
 from ..ir.recipe import PARTS, Recipe
+from ..ops import op_of
+from .habits import SETTINGS, spelling_of
 from .values import Argument, match_arguments, show
 
 Part = TypeVar("Part", bound=Frozen)
+# The settings that list labels, or have them as their keys.
+TAKE_LABELS = ("freeze", "lr_scale", "pretrained")
 
 
 def _fields(kind: type[Frozen]) -> list[str]:
@@ -43,6 +49,23 @@ def _choices(field: str) -> list[str]:
     return [name for name, part in PARTS.items() if f"recipe.{part.__name__}" in declared]
 
 
+@contextmanager
+def listing_choices(field: str) -> Iterator[None]:
+    """An unknown name in the value of this setting gets the setting's own choices as its hint."""
+    try:
+        yield
+    except ArchError as problem:
+        choices = _choices(field) if field in Recipe.model_fields else []
+
+        def hinted(found: Diagnostic) -> Diagnostic:
+            name = found.span.text if found.span and found.code == "unknown-name" and choices else None
+            if name is None or (found.hint and (spelling_of(name) or closest(name, choices))):
+                return found
+            return found._replace(hint=f"{field} takes {', '.join(choices)}")
+
+        raise type(problem)(*map(hinted, problem.diagnostics)) from None
+
+
 def _called(value: Any) -> Any:
     """`flip` means `flip()`."""
     if type(value) is tuple:
@@ -63,7 +86,7 @@ def with_setting(part: Part, path: Sequence[str], value: Any, span: Span) -> Par
     if field not in fields:
         owner = next((name for name, other in PARTS.items() if field in _fields(other)), None)
         hint = (
-            suggest(field, fields)
+            SETTINGS.get(field) or suggest(field, fields)
             if not (owner and isinstance(part, Recipe))
             else f"it is an argument, as in {owner}({field} = ...)"
         )
@@ -74,3 +97,25 @@ def with_setting(part: Part, path: Sequence[str], value: Any, span: Span) -> Par
         value = with_setting(getattr(part, field), rest, value, span)
     current = {name: Argument(getattr(part, name), span) for name in fields}
     return make_part(type(part), [], {**current, field: Argument(value, span)})
+
+
+def unknown_labels(settings: Iterable[tuple[str, Argument]], network: Network) -> Iterator[Diagnostic]:
+    named = [
+        (field, label, given.span)
+        for field, given in settings
+        if field in TAKE_LABELS and type(given.value) in (tuple, dict)
+        for label in given.value
+        if label and type(label) is str
+    ]
+    if not named:
+        return
+    ops = ((layer, op_of(layer, network)) for layer in layers_of(network.body))
+    layers = {layer.name: layer.path for layer, op in ops if op.parameters or op.buffers}
+    known = dict.fromkeys(".".join(path[: end + 1]) for path in layers.values() for end in range(len(path)))
+    for field, label, span in named:
+        parts = label.split(".")
+        # Which tensors a layer has is for PyTorch to say, when training starts.
+        if label not in known and not any(".".join(parts[:end]) in layers for end in range(1, len(parts))):
+            hint = suggest(label, known) or suggest(label, (name for name in known if "." not in name))
+            message = f"{field} names {label!r}, but no layer with weights is called that"
+            yield Diagnostic("unknown-label", message, span, hint)

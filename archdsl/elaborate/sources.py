@@ -21,8 +21,8 @@ def bundled_specs() -> dict[str, Path]:
 class Sources:
     """Reads a spec and its imports, and remembers them so that a run can keep a copy.
 
-    `links` maps a file's name and the text of one of its imports to the file that it means. Given links
-    replace the usual search. `texts` stand in for what some files hold.
+    `links` maps a file's name and the text of one of its imports to the file that it means. Given links,
+    which a run stores, replace the usual search. `texts` stand in for what some files hold.
     """
 
     def __init__(
@@ -31,7 +31,7 @@ class Sources:
         links: Mapping[tuple[str, str], Path] | None = None,
         texts: Mapping[Path, str] | None = None,
     ) -> None:
-        self.links = dict(links or {})
+        self.links, self.is_stored = dict(links or {}), links is not None
         self.files: dict[Path, Source] = {}
         self.texts = {path.resolve(): text for path, text in (texts or {}).items()}
         is_given = Path(spec).resolve() in self.texts

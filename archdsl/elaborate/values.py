@@ -13,6 +13,7 @@ from ..ir import Shape
 from ..ir.frozen import Frozen
 from ..ir.recipe import PARTS
 from ..ops import OPS, Op
+from ..ops.initialization import Normal
 from ..syntax import Node
 from .habits import ARGUMENTS
 
@@ -74,6 +75,13 @@ class Partial(NamedTuple):
     arguments: dict[str, Argument]
 
 
+class Tensor(NamedTuple):
+    """What an expression can know of a tensor. Those of its `lengths` that may change at run time are measured."""
+
+    shape: Shape
+    lengths: tuple[int, ...]
+
+
 class Builtin(NamedTuple):
     name: str
     function: Callable[..., Any]
@@ -105,8 +113,10 @@ def show(value: Any, limit: int = 60) -> str:
                 if issubclass(value, Op)
                 else next((n for n, part in PARTS.items() if part is value), "a recipe")
             )
-        case Shape():
-            text = f"a tensor of {value}"
+        case Normal():
+            text = f"{value.name}({value.std})"
+        case Tensor():
+            text = f"a tensor of {value.shape}"
         case tuple():
             text = f"[{', '.join(show(item, limit // 2) for item in value[: limit // 2])}]"
         case dict():

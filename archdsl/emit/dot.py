@@ -66,7 +66,7 @@ class _Diagram:
     def __init__(self, network: Network, root: Group, depth: int | None, direction: str) -> None:
         self.network, self.depth = network, depth
         self.uses = Counter(step.block for step in walk(root) if isinstance(step, Group))
-        self.readers = Counter(tensor for layer in layers_of(root) for tensor in layer.inputs)
+        self.readers = Counter(tensor for layer in layers_of(root) for tensor in layer.operands)
         self.ids = (f"n{number}" for number in count())
         self.forms: dict[Any, int] = {}
         self.form_of: dict[int, int] = {}
@@ -158,7 +158,7 @@ class _Diagram:
         if id(step) not in self.form_of:
             layers = list(layers_of(step))
             made = {layer.output: index for index, layer in enumerate(layers)} | {step.inputs[0]: -1}
-            parts = [(self._caption(layer), *(made.get(t, ("outer", t)) for t in layer.inputs)) for layer in layers]
+            parts = [(self._caption(layer), *(made.get(t, ("outer", t)) for t in layer.operands)) for layer in layers]
             self.form_of[id(step)] = self.forms.setdefault(
                 (getattr(step, "block", None), type(step) is Output and id(step), *parts), len(self.forms)
             )
@@ -241,11 +241,11 @@ class _Diagram:
         made = {layer.output for each in box for layer in layers_of(each)}
         outside = [
             *step.inputs,
-            *(tensor for layer in layers_of(step) for tensor in layer.inputs if tensor not in made),
+            *(tensor for layer in layers_of(step) for tensor in layer.operands if tensor not in made),
         ]
         self.ranks[name] = 0
         is_source = isinstance(step, Layer) and not op_of(step, self.network).reads_input
-        for tensor in () if is_source else step.inputs if isinstance(step, Layer) else dict.fromkeys(outside):
+        for tensor in () if is_source else step.operands if isinstance(step, Layer) else dict.fromkeys(outside):
             self._edge(tensor, name)
         self.nodes.update(dict.fromkeys({*made, box[-1].output}, name))
         if self.network.shapes[box[-1].output] == self.network.shapes[step.inputs[0]]:

@@ -6,7 +6,7 @@ from typing import Any
 
 from ..analysis import Report
 from ..diagnostics import Span
-from ..ir import Group, Layer, Merge, Output, Step
+from ..ir import Group, Layer, Merge, Output, Step, layers_of
 from .dot import FILLS
 
 
@@ -14,7 +14,9 @@ def page_source(report: Report, root: Group, depth: int | None) -> str:
     """`depth` levels start unfolded."""
     network = report.network
     places: dict[Span, int] = {}
-    names = {tensor: name for name, tensor in network.inputs.items()}
+    # A block's input is made outside the block.
+    names = {layer.output: f"{layer.name} ({layer.op})" for layer in layers_of(network.body)}
+    names |= {tensor: name for name, tensor in network.inputs.items()}
 
     def node(step: Step) -> dict[str, Any]:
         if isinstance(step, Output):
@@ -28,7 +30,6 @@ def page_source(report: Report, root: Group, depth: int | None) -> str:
                 "fill": FILLS.get(op.family, "#ffffff"),
                 "from": [names[t] for t in step.inputs],
             }
-            names[step.output] = f"{step.name} ({step.op})"
         elif isinstance(step, Merge):
             found |= {"branches": list(map(node, step.branches)), "join": node(step.layer)}
         elif isinstance(step, Group):

@@ -19,9 +19,9 @@ def _cells(report: Report, depth: int | None, batch: int) -> list[list[str]]:
     def cells(row: Row) -> list[str]:
         counts = [f"{count:,}" if count else "" for count in (row.parameters, row.buffers, row.macs)]
         sizes = [size_in_bytes(batch * size) if size else "" for size in (row.output_bytes, row.kept_bytes)]
-        return [row.path, row.op, dims_text(row.output), *counts, *sizes, str(row.receptive_field or "")]
+        return [row.path, row.op, dims_text(row.output), *counts, *sizes, row.field_text]
 
-    total = report.row(report.network.body)._replace(path="Total", op="", receptive_field=None)
+    total = report.row(report.network.body)._replace(path="Total", op="", receptive_field=None, field_is_unknown=False)
     return [list(HEADINGS), *map(cells, report.rows(depth)), cells(total)]
 
 
@@ -38,7 +38,7 @@ def _text(report: Report, depth: int | None, batch: int) -> str:
 def _csv(report: Report, depth: int | None, batch: int) -> str:
     def cells(row: Row) -> list[object]:
         field, sizes = row.receptive_field, (batch * row.output_bytes, batch * row.kept_bytes)
-        reach = (dims_text(field.size), str(field.is_global).lower()) if field else ("", "")
+        reach = (dims_text(field.size), str(field.is_global).lower()) if field else (row.field_text, "")
         return [row.path, row.op, dims_text(row.output), row.parameters, row.buffers, row.macs, *sizes, *reach]
 
     return csv_table([["path", "op", "output", *SUMS, "receptive_field", "global"], *map(cells, report.rows(depth))])

@@ -30,6 +30,13 @@ class Layer(Step):
 
     op: str
     arguments: dict[str, Any]
+    follows_sizes: bool = False  # an argument is read from the lengths of `inputs` at run time
+    takes_classes: tuple[str, ...] = ()  # the arguments that the network's `classes` sets
+
+    @property
+    def operands(self) -> tuple[int, ...]:
+        """The inputs whose values it reads, and not only their lengths."""
+        return self.inputs[:1] if self.follows_sizes else self.inputs
 
 
 class Group(Step):

@@ -29,7 +29,7 @@ class Document:
         self.source, self.program = self.sources.main, None
         try:
             self.program = elaborate(self.sources)
-            self.problems = self.program.warnings
+            self.problems = (*self.program.warnings, *self.program.recipe_errors)
         except ArchError as problem:
             self.problems = tuple(found for found in problem.diagnostics if found.code != "library")
 
@@ -83,7 +83,7 @@ class Document:
                 f"{first.parameters:,} parameters",
                 f"{first.macs:,} MACs",
             ]
-            lines += [f"receptive field {first.receptive_field}"] if first.receptive_field else []
+            lines += [f"receptive field {first.field_text}"] if first.field_text else []
             parts.append("\n".join(f"- {line}" for line in lines))
             if len(rows) > 1:
                 total = sum(row.parameters for row in rows)
@@ -149,6 +149,7 @@ def _parsed(source: Source) -> list[Node]:
 def _bindings(declaration: Node, offset: int, labels: bool) -> list[Token]:
     """The labels, or else the local names, that are bound before `offset` and still hold there, innermost last."""
     found: list[Token] = []
+    ahead: list[Token] = []  # a comprehension names its counter after using it
     node: Any
     for node in declaration.iter_subtrees_topdown():
         if labels:
@@ -161,7 +162,9 @@ def _bindings(declaration: Node, offset: int, labels: bool) -> list[Token]:
                 for child in children
                 if child.data in ("let", "function") and child.meta.end_pos <= offset
             ]
-            if node.data == "loop":
-                target = node.children[0]
-                found += target.scan_values(bool) if isinstance(target, Node) else [target]
-    return [token for token in found if (token.start_pos or 0) <= offset]
+            for loop in [node] if node.data == "loop" else [child for child in children if child.data == "clause"]:
+                target = loop.children[0]
+                names = list(target.scan_values(bool)) if isinstance(target, Node) else [target]
+                found += names
+                ahead += names if loop.data == "clause" else []
+    return [token for token in found if (token.start_pos or 0) <= offset] + ahead

@@ -18,7 +18,7 @@ class ArchLexer(RegexLexer):
             (r"\s+", Whitespace),
             (r"#.*", Comment.Single),
             (r""""(\\.|[^"\\\n])*"|'(\\.|[^'\\\n])*'""", String),
-            (r"[^\W\d][\w.]*(?=:\s)|@\w*", Name.Label),
+            (r"[^\W\d][\w.]*(?=:\s)|@[\w.]*", Name.Label),
             (r"(block|network|train)( +)(\w+)", bygroups(Keyword, Whitespace, Name.Class)),
             (r"[^\W\d]\w*(?= *=[^=])", Name.Variable),
             (words(KEYWORDS, suffix=r"\b"), Keyword),

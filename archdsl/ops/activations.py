@@ -4,10 +4,10 @@ from typing import Annotated, ClassVar
 
 from ..diagnostics import error
 from ..ir import Shape
-from ..ir.shape import SPATIAL
+from ..ir.lengths import is_measured
 from .arguments import Axis, Flag, Fraction, Number, axis_of, one_of
-from .base import Op, require_channels_first, require_maps
-from .code import Call, Setting, function_module, helper, width
+from .base import Op, mixing, require_channels_first, require_maps
+from .code import Call, Setting, function_module, helper, length_code, width
 
 
 class Activation(Op):
@@ -200,9 +200,13 @@ class Scale(Tuned, name="scale"):
     """Multiplies by a constant."""
 
     keeps_input = False
+    follows_sizes = ("factor",)
 
     def __init__(self, x: Shape, factor: Number) -> None:
-        self.shape, self.call = x, Call(SCALE, Setting("factor", factor))
+        self.shape, self.factor, self.call = x, factor, Call(SCALE, Setting("factor", factor))
+
+    def expression(self, *inputs: str) -> str | None:
+        return f"{inputs[0]} * ({length_code(self.factor, inputs)})" if is_measured(self.factor) else None
 
 
 class Shift(Tuned, name="shift"):
@@ -229,7 +233,7 @@ class Softmax(Op, name="softmax"):
 
     def __init__(self, x: Shape, axis: Axis = None) -> None:
         self.shape, self.axis = x, axis_of(axis, x)
-        self.mixes_positions = x.roles[self.axis] == SPATIAL
+        self.carries = mixing(x, self.axis)
 
     def module(self) -> Call:
         return Call(self.class_name, Setting("dim", self.axis + 1, None))

@@ -6,8 +6,6 @@ from typing import Annotated, Any, NamedTuple
 from ..diagnostics import error
 from ..ir import Shape
 
-SCHEMES = ("torch", "xavier", "kaiming")
-
 
 class Rule(NamedTuple):
     description: str
@@ -54,9 +52,6 @@ Axes = Annotated[Ints | None, Rule("an axis number or a list of them", lambda v:
 
 def one_of(*choices: str) -> Rule:
     return Rule(" or ".join(map(repr, choices)), lambda v: v in choices)
-
-
-Scheme = Annotated[str, one_of(*SCHEMES)]
 
 
 PLAIN_TYPES = {int: Whole, float: Number, bool: Flag, str: Annotated[str, Rule("a string", lambda v: type(v) is str)]}

@@ -7,7 +7,7 @@ from ..diagnostics import error
 from ..ir import Shape
 from ..ir.shape import OTHER
 from .arguments import Count, Flag, Fraction, Rule
-from .base import MergeOp, Op
+from .base import MergeOp, Op, mixing
 from .code import Call, Setting, helper, width
 from .merges import mismatch
 
@@ -51,8 +51,6 @@ class Attention(Op, name="attention"):
 class Matmul(MergeOp, name="matmul"):
     """The matrix product of two branches, over their last two axes."""
 
-    mixes_positions = True
-
     def __init__(self, xs: tuple[Shape, ...]) -> None:
         if (
             len(xs) != 2
@@ -63,6 +61,7 @@ class Matmul(MergeOp, name="matmul"):
             raise mismatch("matmul needs an n x k and then a k x m matrix, or equal stacks of them", xs)
         self.shape = Shape((*xs[0].dims[:-1], xs[1].dims[-1]), OTHER * xs[0].rank)
         self.macs = xs[0].values * xs[1].dims[-1]
+        self.carries = mixing(xs[0], xs[0].rank - 1) + mixing(xs[1], xs[1].rank - 2)
 
     def expression(self, *inputs: str) -> str:
         return " @ ".join(inputs)
@@ -74,7 +73,7 @@ Scale = Annotated[float | None, Rule("a number", lambda v: v is None or type(v) 
 class Attend(MergeOp, name="attend"):
     """Scaled dot-product attention of three branches: queries, keys and values, each (heads, tokens, width)."""
 
-    mixes_positions = keeps_output = True
+    keeps_output = True
 
     def __init__(self, xs: tuple[Shape, ...], scale: Scale = None, is_causal: Flag = False) -> None:
         is_whole = (
@@ -87,6 +86,8 @@ class Attend(MergeOp, name="attend"):
         self.options = f", scale={scale!r}" * (scale is not None) + ", is_causal=True" * is_causal
         self.shape = Shape((*xs[0].dims[:-1], xs[2].dims[-1]), OTHER * xs[0].rank)
         self.macs = prod(xs[0].dims[:-1]) * xs[1].dims[-2] * (xs[1].dims[-1] + xs[2].dims[-1])
+        tokens, last = xs[0].rank - 2, xs[0].rank - 1
+        self.carries = mixing(xs[0], last) + mixing(xs[1], tokens, last) + mixing(xs[2], tokens)
 
     def expression(self, *inputs: str) -> str:
         return f"F.scaled_dot_product_attention({', '.join(inputs)}{self.options})"

@@ -48,6 +48,8 @@ class Op:
     output_is_scratch: ClassVar[bool] = False
     is_view: ClassVar[bool] = False  # the output shares the input's memory
     is_module: ClassVar[bool] = True  # else `module` builds a tensor, and `use` says what to do with it
+    # Arguments that may be worked out from tensors' lengths. `expression` must then write them with `length_code`.
+    follows_sizes: ClassVar[tuple[str, ...]] = ()
 
     shape: Shape
     parameters = 0
@@ -56,6 +58,11 @@ class Op:
     kept_bytes = 0  # for the backward pass and one sample, beside the input and output
     windows: tuple[Window, ...] = ()  # one for each spatial axis; none if the op works position by position
     spatial_order: tuple[int, ...] = ()  # if the op reorders the spatial axes
+    # For each input, the axis of the output that each of its axes becomes, or None if the op mixes along it.
+    carries: tuple[tuple[int | None, ...], ...] = ()
+    picks: tuple[tuple[int, int], ...] = ()  # an axis of which the op reads only one entry, and that entry
+    regroups = False  # the output is the input's values in their order, in another shape
+    scrambles = False  # it moves positions in a way that nothing here describes
     mixes_positions = False  # every output depends on every position of the input
     gathers_statistics = False  # each output depends on its own position, and a little on all
     reads_input = True
@@ -102,6 +109,10 @@ class Op:
 
         return [sliding(*window) for window in self.windows]
 
+    def views(self) -> list[tuple[str, tuple[int, ...]]]:
+        """The op as a series of ("reshape", dims) and ("permute", order), if it is one."""
+        return [("reshape", self.shape.dims)] if self.regroups else []
+
     def weight_shapes(self) -> object:
         """Equal for ops that could load each other's weights."""
         return self.name, self.parameters, self.buffers
@@ -143,6 +154,12 @@ def load_plugins() -> None:
 
 def op_of(layer: Layer, network: Network) -> Op:
     return OPS[layer.op].on([network.shapes[tensor] for tensor in layer.inputs], layer.arguments)
+
+
+def mixing(x: Shape, *axes: int, drops: bool = False) -> tuple[tuple[int | None, ...]]:
+    """`carries` for an op that mixes along these axes of its one input. If it `drops` them, the others close up."""
+    kept = [axis for axis in range(x.rank) if axis not in axes]
+    return (tuple(None if axis in axes else kept.index(axis) if drops else axis for axis in range(x.rank)),)
 
 
 def require_maps(name: str, x: Shape) -> int:

@@ -1,9 +1,13 @@
 """The pieces from which an op describes its PyTorch module."""
 
 import keyword
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain, count
 from typing import Any
+
+from ..ir.lengths import TENSOR, Measured
 
 REQUIRED: Any = object()
 
@@ -13,6 +17,7 @@ HELPERS: dict[str, str] = {}
 RESERVED = frozenset(
     {"self", "torch", "nn", "F", "Tensor", "x", "outputs", "super", "getattr", "setattr", "range", "reversed", "zip"}
     | {"int", "float", "tuple", "bool", "dict", "str", "slice"}
+    | {"math", "abs", "max", "min", "round", "sum"}
 )
 
 
@@ -27,6 +32,19 @@ def fresh_name(name: str, taken: set[str]) -> str:
 def float_text(value: float) -> str:
     """1e-6, where Python writes 1e-06."""
     return repr(value).replace("e-0", "e-").replace("e+", "e")
+
+
+def length_code(value: Any, inputs: Sequence[str]) -> str:
+    """An argument as a Python expression, in which lengths are read from the layer's `inputs`."""
+    if isinstance(value, Measured):
+        return TENSOR.sub(lambda found: inputs[int(found[1])], value.formula)
+    if type(value) is not tuple:
+        return repr(value)
+    items = [length_code(item, inputs) for item in value]
+    owner = re.fullmatch(r"(\S+\.shape)\[-1\]", items[-1]) if items else None
+    if owner and items == [f"{owner[1]}[{axis}]" for axis in range(-len(items), 0)]:
+        return f"{owner[1]}[-{len(items)}:]"
+    return f"({items[0]},)" if len(items) == 1 else f"({', '.join(items)})"
 
 
 def is_plain_name(name: str) -> bool:

@@ -6,31 +6,17 @@ from typing import Annotated
 from ..diagnostics import ArchError, error
 from ..ir import Shape, dims_text
 from ..ir.shape import SPATIAL
-from .arguments import Count, Extent, Flag, Ints, Padding, Rule, Scheme, axis_of, each_axis, one_of, rule_of
-from .base import AxisMap, Op, Window, require_maps, slide
+from .arguments import Count, Extent, Flag, Ints, Padding, Rule, axis_of, each_axis, one_of, rule_of
+from .base import AxisMap, Op, Window, mixing, require_maps, slide
 from .code import Call, Setting, helper, per_axis, width
+from .initialization import Scheme, initialized
 from .resampling import require_room
-
-INITIALIZER = """
-def {name}(layer: nn.Module) -> nn.Module:
-    nn.init.{fill}
-    if layer.bias is not None:
-        nn.init.zeros_(layer.bias)
-    return layer
-"""
-INITIALIZERS = {
-    "kaiming": helper(INITIALIZER.format(name="kaiming", fill='kaiming_normal_(layer.weight, nonlinearity="relu")')),
-    "xavier": helper(INITIALIZER.format(name="xavier", fill="xavier_uniform_(layer.weight)")),
-}
 
 
 class Weighted(Op):
     output_is_scratch = True
-    schemes: tuple[str, ...]  # those of a block's `init` that reach this op
-    init: str
-
-    def initialized(self, layer: Call) -> Call:
-        return Call(INITIALIZERS[self.init], layer) if self.init in INITIALIZERS else layer
+    ignored_schemes: tuple[str, ...] = ("torch",)  # any other `init` of a block reaches this op
+    init: Scheme
 
 
 PaddingMode = Annotated[str, one_of("zeros", "reflect", "replicate", "circular")]
@@ -58,7 +44,6 @@ CAUSAL_CONVS = {rank: helper(CAUSAL.format(rank=rank)) for rank in (1, 2, 3)}
 
 class Convolution(Weighted):
     family = "convolution"
-    schemes = ("kaiming", "xavier")
 
     def resolve_geometry(
         self, x: Shape, out_channels: int, kernel_size: Ints, stride: Ints, dilation: Ints, groups: int, bias: bool
@@ -74,6 +59,7 @@ class Convolution(Weighted):
         self.extents = [step * (taps - 1) + 1 for step, taps in zip(self.dilation, self.kernel, strict=True)]
         self.weights = out_channels * self.in_channels // groups * prod(self.kernel)
         self.parameters = self.weights + out_channels * bias
+        self.carries = mixing(x, 0) if groups == 1 else ()
 
     def weight_shapes(self) -> object:
         return self.name, self.out_channels, self.in_channels // self.groups, self.kernel, self.bias
@@ -90,7 +76,7 @@ class Convolution(Weighted):
             Setting("groups", self.groups, 1, is_width=self.groups > 1),
             Setting("bias", self.bias, True),
         )
-        return self.initialized(layer)
+        return initialized(layer, self.init)
 
     def caption(self) -> str:
         stride = f" /{max(self.stride)}" * (max(self.stride) > 1)
@@ -205,7 +191,7 @@ class Linear(Weighted, name="linear"):
     """A fully connected layer on the last axis."""
 
     family = "linear"
-    schemes = ("xavier",)
+    ignored_schemes = ("torch", "kaiming")
 
     def __init__(self, x: Shape, out_features: Count, bias: Flag = True, init: Scheme = "torch") -> None:
         axis_of(-1, x)
@@ -213,13 +199,13 @@ class Linear(Weighted, name="linear"):
         self.shape = x.resized(x.rank - 1, out_features)
         self.parameters = out_features * (self.in_features + bias)
         self.macs = x.values * out_features
-        self.mixes_positions = x.roles[-1] == SPATIAL
-        if len(x.size) > 1 and self.mixes_positions:
+        self.carries = mixing(x, x.rank - 1)
+        if len(x.size) > 1 and x.roles[-1] == SPATIAL:
             self.warning = f"linear acts only on the last axis of {x}; put flatten or global_avgpool before it"
 
     def module(self) -> Call:
         sizes = width("in_features", self.in_features), width("out_features", self.out_features)
-        return self.initialized(Call("nn.Linear", *sizes, Setting("bias", self.bias, True)))
+        return initialized(Call("nn.Linear", *sizes, Setting("bias", self.bias, True)), self.init)
 
     def weight_shapes(self) -> object:
         return self.name, self.out_features, self.in_features, self.bias

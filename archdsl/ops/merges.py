@@ -4,9 +4,9 @@ from functools import reduce
 
 from ..diagnostics import ArchError, Diagnostic
 from ..ir import Shape
-from ..ir.shape import CHANNEL, OTHER, SPATIAL
+from ..ir.shape import CHANNEL, OTHER
 from .arguments import Axis, axis_of
-from .base import MergeOp
+from .base import MergeOp, mixing
 from .code import Call, Setting, helper
 
 ALONG_AXIS = '''
@@ -69,8 +69,6 @@ class Concat(AlongAxis, name="concat"):
         if any(x.rank != xs[0].rank or x.resized(self.axis, 0).dims != xs[0].resized(self.axis, 0).dims for x in xs):
             raise mismatch(f"concat needs shapes that differ only along axis {self.axis}", xs)
         self.shape = xs[0].resized(self.axis, sum(x.dims[self.axis] for x in xs))
-        # Positions no longer lie on one grid, so no local field describes them.
-        self.mixes_positions = len(xs) > 1 and xs[0].roles[self.axis] == SPATIAL
 
 
 class Stack(AlongAxis, name="stack"):
@@ -85,6 +83,7 @@ class Stack(AlongAxis, name="stack"):
             raise mismatch("stack needs equal shapes", xs)
         at = self.axis = axis_of(axis, Shape((len(xs), *dims), OTHER + roles))
         self.shape = Shape((*dims[:at], len(xs), *dims[at:]), roles[:at] + OTHER + roles[at:])
+        self.carries = (tuple(axis + (axis >= at) for axis in range(len(dims))),) * len(xs)
 
 
 class Elementwise(MergeOp):
@@ -163,7 +162,7 @@ class WeightedSum(MergeOp, name="weighted_sum"):
         if len(xs) != 2 or xs[1].rank != 1 or xs[0].dims[:1] != xs[1].dims:
             raise mismatch("weighted_sum needs a stack of n tensors and then n weights", xs)
         self.shape = xs[0].keeping(list(range(1, xs[0].rank)))
-        self.mixes_positions = xs[0].roles[0] == SPATIAL
+        self.carries = (*mixing(xs[0], 0, drops=True), (None,))
 
     def expression(self, *inputs: str) -> str:
         return f"{WEIGHTED_SUM}({inputs[0]}, {inputs[1]})"

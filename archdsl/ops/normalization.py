@@ -4,18 +4,24 @@ from math import prod
 
 from ..diagnostics import error
 from ..ir import Shape
-from ..ir.shape import SPATIAL
 from .arguments import Axes, Axis, Count, Flag, Fraction, Number, Positive, axes_of, axis_of
-from .base import Op, require_channels_first, require_maps
+from .base import Op, mixing, require_channels_first, require_maps
 from .code import Call, Setting, by_keyword, function_module, helper, width
+from .initialization import Start, initialized
 
 
 class Norm(Op):
     family = "norm"
     call: Call
+    init: Start = 1
+
+    def start_scale(self, init: Start) -> None:
+        if init != 1 and not self.parameters:
+            raise error("argument", f"init sets the scale, and this {self.name} learns none")
+        self.init = init
 
     def module(self) -> Call:
-        return self.call
+        return self.call if self.init == 1 else initialized(self.call, self.init, mean=1.0)
 
 
 class BatchNorm(Norm, name="batchnorm"):
@@ -23,9 +29,12 @@ class BatchNorm(Norm, name="batchnorm"):
 
     output_is_scratch = True
 
-    def __init__(self, x: Shape, eps: Positive = 1e-5, momentum: Fraction = 0.1, affine: Flag = True) -> None:
+    def __init__(
+        self, x: Shape, eps: Positive = 1e-5, momentum: Fraction = 0.1, affine: Flag = True, init: Start = 1
+    ) -> None:
         channels = require_channels_first("batchnorm", x)
         self.shape, self.parameters, self.buffers = x, 2 * channels * affine, 2 * channels + 1
+        self.start_scale(init)
         settings = Setting("eps", eps, 1e-5), Setting("momentum", momentum, 0.1), Setting("affine", affine, True)
         self.call = Call(f"nn.BatchNorm{max(1, x.rank - 1)}d", width("channels", channels), *settings)
 
@@ -33,13 +42,14 @@ class BatchNorm(Norm, name="batchnorm"):
 class GroupNorm(Norm, name="groupnorm"):
     """Normalises each of `num_groups` groups of channels over the whole sample."""
 
-    def __init__(self, x: Shape, num_groups: Count, eps: Positive = 1e-5, affine: Flag = True) -> None:
+    def __init__(self, x: Shape, num_groups: Count, eps: Positive = 1e-5, affine: Flag = True, init: Start = 1) -> None:
         channels = require_channels_first("groupnorm", x)
         if channels % num_groups or x.values == num_groups:
             raise error(
                 "argument", f"{x} can't be split into {num_groups} equal groups of channels, of 2 or more values"
             )
         self.shape, self.parameters, self.gathers_statistics = x, 2 * channels * affine, bool(x.size)
+        self.start_scale(init)
         settings = Setting("eps", eps, 1e-5), Setting("affine", affine, True)
         self.call = Call("nn.GroupNorm", Setting("groups", num_groups), width("channels", channels), *settings)
 
@@ -49,11 +59,12 @@ class InstanceNorm(Norm, name="instancenorm"):
 
     gathers_statistics = True
 
-    def __init__(self, x: Shape, eps: Positive = 1e-5, affine: Flag = False) -> None:
+    def __init__(self, x: Shape, eps: Positive = 1e-5, affine: Flag = False, init: Start = 1) -> None:
         rank = require_maps("instancenorm", x)
         if prod(x.size) == 1:
             raise error("too-small", f"instancenorm needs more than one position, but its input is {x}")
         self.shape, self.parameters = x, 2 * x.dims[0] * affine
+        self.start_scale(init)
         settings = Setting("eps", eps, 1e-5), Setting("affine", affine, False)
         self.call = Call(f"nn.InstanceNorm{rank}d", width("channels", x.dims[0]), *settings)
 
@@ -75,12 +86,19 @@ class LayerNorm(Norm, name="layernorm"):
     """Normalises over one axis, or over a list of the last few."""
 
     def __init__(
-        self, x: Shape, axis: Axes = -1, eps: Positive = 1e-5, elementwise_affine: Flag = True, bias: Flag = True
+        self,
+        x: Shape,
+        axis: Axes = -1,
+        eps: Positive = 1e-5,
+        elementwise_affine: Flag = True,
+        bias: Flag = True,
+        init: Start = 1,
     ) -> None:
         axes = axes_of(-1 if axis is None else axis, x)
         dims = x.keeping(axes).dims
         self.shape, self.parameters = x, prod(dims) * elementwise_affine * (1 + bias)
-        self.gathers_statistics = bool(x.keeping(axes).size)
+        self.start_scale(init)
+        self.gathers_statistics, self.carries = True, mixing(x, *axes)
         size = width("channels", dims[0]) if len(dims) == 1 else Setting("size", dims)
         settings = (
             Setting("eps", eps, 1e-5),
@@ -98,10 +116,11 @@ class LayerNorm(Norm, name="layernorm"):
 class RmsNorm(Norm, name="rmsnorm"):
     """Divides by the root mean square along the last axis."""
 
-    def __init__(self, x: Shape, eps: Positive = 1e-6, elementwise_affine: Flag = True) -> None:
+    def __init__(self, x: Shape, eps: Positive = 1e-6, elementwise_affine: Flag = True, init: Start = 1) -> None:
         last = axis_of(-1, x)
         self.shape, self.parameters = x, x.dims[last] * elementwise_affine
-        self.gathers_statistics = x.roles[last] == SPATIAL
+        self.start_scale(init)
+        self.gathers_statistics, self.carries = True, mixing(x, last)
         settings = Setting("eps", eps, None), Setting("elementwise_affine", elementwise_affine, True)
         self.call = Call("nn.RMSNorm", width("channels", x.dims[last]), *settings)
 
@@ -125,5 +144,5 @@ class Normalize(Norm, name="normalize"):
 
     def __init__(self, x: Shape, p: Positive = 2, axis: Axis = None, eps: Positive = 1e-12) -> None:
         self.shape, self.p, self.axis, self.eps = x, p, axis_of(axis, x), eps
-        self.gathers_statistics = x.roles[self.axis] == SPATIAL
+        self.gathers_statistics, self.carries = True, mixing(x, self.axis)
         self.call = by_keyword(NORMALIZE, p=p, dim=self.axis + 1, eps=eps)

@@ -6,9 +6,10 @@ from typing import Annotated
 
 from ..diagnostics import error
 from ..ir import Shape
+from ..ir.lengths import is_measured, plain
 from .arguments import Count, Extent, Flag, Ints, Number, Rule, Stride, each_axis, one_of
 from .base import AxisMap, Op, Window, require_maps, sides
-from .code import Call, Setting, collapse
+from .code import Call, Setting, collapse, length_code
 
 PADS = {"constant": "Constant", "reflect": "Reflection", "replicate": "Replication", "circular": "Circular"}
 LINEAR_MODES = ("linear", "bilinear", "trilinear")
@@ -55,6 +56,7 @@ class Upsample(Op, name="upsample"):
 
     family = "pool"
     keeps_input = False
+    follows_sizes = ("size",)
 
     def __init__(
         self,
@@ -72,8 +74,8 @@ class Upsample(Op, name="upsample"):
             raise error("argument", "'bicubic' needs 2 spatial axes, and 'nearest' takes no align_corners")
         self.factors = scale_factor and each_axis("scale_factor", scale_factor, x)
         scaled = tuple(length * factor for length, factor in zip(x.size, self.factors or x.size, strict=True))
-        self.input, self.align_corners = x.size, align_corners
-        self.shape = Shape.of_maps(x.dims[0], *(each_axis("size", size, x) if size else scaled))
+        self.input, self.size, self.align_corners = x.size, size, align_corners
+        self.shape = Shape.of_maps(x.dims[0], *(each_axis("size", plain(size), x) if size else scaled))
 
     def module(self) -> Call:
         factors = self.factors
@@ -84,6 +86,13 @@ class Upsample(Op, name="upsample"):
             Setting("mode", self.mode, "nearest"),
             Setting("align_corners", self.align_corners, False),
         )
+
+    def expression(self, *inputs: str) -> str | None:
+        if not is_measured(self.size):
+            return None
+        mode = "" if self.mode == "nearest" else f', mode="{self.mode}"'
+        corners = ", align_corners=True" if self.align_corners else ""
+        return f"F.interpolate({inputs[0]}, size={length_code(self.size, inputs)}{mode}{corners})"
 
     def axis_maps(self) -> list[AxisMap]:
         return list(map(self._axis_map, self.input, self.shape.size))
@@ -142,15 +151,21 @@ class PixelUnshuffle(Op, name="pixel_unshuffle"):
 
 class AdaptivePool(Op):
     family = "pool"
+    follows_sizes = ("output_size",)
     kind: str
 
     def __init__(self, x: Shape, output_size: Extent) -> None:
-        self.rank, self.input = require_maps(self.name, x), x.size
-        self.shape = Shape.of_maps(x.dims[0], *each_axis("output_size", output_size, x))
+        self.rank, self.input, self.size = require_maps(self.name, x), x.size, output_size
+        self.shape = Shape.of_maps(x.dims[0], *each_axis("output_size", plain(output_size), x))
         self.mixes_positions = max(self.shape.size) == 1
 
     def module(self) -> Call:
         return Call(f"nn.Adaptive{self.kind}Pool{self.rank}d", Setting("output_size", collapse(self.shape.size)))
+
+    def expression(self, *inputs: str) -> str | None:
+        if not is_measured(self.size):
+            return None
+        return f"F.adaptive_{self.kind.lower()}_pool{self.rank}d({inputs[0]}, {length_code(self.size, inputs)})"
 
     def axis_maps(self) -> list[AxisMap]:
         def bins(before: int, after: int) -> AxisMap:

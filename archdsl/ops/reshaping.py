@@ -7,10 +7,11 @@ from typing import Annotated, ClassVar
 
 from ..diagnostics import error
 from ..ir import Shape, dims_text
+from ..ir.lengths import is_measured, plain
 from ..ir.shape import CHANNEL, OTHER, SPATIAL
 from .arguments import Axes, Axis, Count, Flag, Rule, Whole, Wholes, axes_of, axis_of
-from .base import Op, Window, require_channels_first, require_maps
-from .code import Call, Setting, by_keyword, function_module
+from .base import Op, Window, mixing, require_channels_first, require_maps
+from .code import Call, Setting, by_keyword, function_module, length_code
 
 
 class View(Op):
@@ -33,7 +34,7 @@ class AsMaps(Identity, name="as_maps"):
 
     def __init__(self, x: Shape) -> None:
         self.shape = Shape.of_maps(x.dims[axis_of(0, x)], *x.dims[1:])
-        self.mixes_positions = self.shape != x
+        self.regroups = True
 
 
 class Flatten(View, name="flatten"):
@@ -41,7 +42,7 @@ class Flatten(View, name="flatten"):
 
     def __init__(self, x: Shape) -> None:
         axis_of(0, x)
-        self.shape, self.mixes_positions = Shape.of_maps(x.values), bool(x.size)
+        self.shape, self.regroups = Shape.of_maps(x.values), True
 
     def module(self) -> Call:
         return Call("nn.Flatten")
@@ -59,7 +60,11 @@ class Reshape(View, name="reshape"):
     Channels stay channels if their axis is untouched. Otherwise the first axis holds them. The rest are spatial.
     """
 
+    regroups = True
+    follows_sizes = ("dims",)
+
     def __init__(self, x: Shape, dims: Wholes) -> None:
+        self.dims, dims = dims, plain(dims)
         known = prod(dim for dim in dims if dim != -1)
         lengths = tuple(x.values // max(1, known) if dim == -1 else dim for dim in dims)
         if dims.count(-1) > 1 or prod(lengths) != x.values or min(lengths, default=1) < 1:
@@ -68,10 +73,14 @@ class Reshape(View, name="reshape"):
         places = list(zip(accumulate(lengths, mul, initial=1), lengths, strict=False))
         channel = places.index(before) if before in places else 0
         self.shape = Shape(lengths, "".join(CHANNEL if axis == channel else SPATIAL for axis in range(len(lengths))))
-        self.mixes_positions = self.shape.size != x.size
 
     def module(self) -> Call:
-        return Call(RESHAPE, Setting("shape", self.shape.dims))
+        return Call(RESHAPE, Setting("shape", plain(self.dims)))
+
+    def expression(self, *inputs: str) -> str | None:
+        if not is_measured(self.dims):
+            return None
+        return f"{inputs[0]}.reshape({inputs[0]}.shape[0], {', '.join(length_code(dim, inputs) for dim in self.dims)})"
 
     def caption(self) -> str:
         return f"reshape {dims_text(self.shape.dims, '×')}"
@@ -87,9 +96,8 @@ class Permute(View, name="permute"):
         order = [axis_of(axis, x) for axis in axes]
         if sorted(order) != list(range(x.rank)):
             raise error("argument", f"permute needs each of the {x.rank} axes of {x} once, but got {list(axes)}")
-        spatial = [axis for axis in order if x.roles[axis] == SPATIAL]
         self.shape, self.dims = x.keeping(order), (0, *(axis + 1 for axis in order))
-        self.spatial_order = tuple(map(sorted(spatial).index, spatial))
+        self.carries = (tuple(map(order.index, range(x.rank))),)
 
     def module(self) -> Call:
         return Call(PERMUTE, Setting("dims", self.dims))
@@ -102,11 +110,13 @@ class Tokens(View, name="tokens"):
     """Maps as a sequence: a row of channels for each position."""
 
     class_name = function_module("Tokens", "x.flatten(2).transpose(1, 2)")
-    mixes_positions = True
 
     def __init__(self, x: Shape) -> None:
         require_maps("tokens", x)
         self.shape = Shape((prod(x.size), x.dims[0]), OTHER + CHANNEL)
+
+    def views(self) -> list[tuple[str, tuple[int, ...]]]:
+        return [("reshape", self.shape.dims[::-1]), ("permute", (1, 0))]
 
     def module(self) -> Call:
         return Call(self.class_name)
@@ -129,7 +139,7 @@ class Select(View, name="select"):
         if not -x.dims[self.axis] <= index < x.dims[self.axis]:
             raise error("argument", f"axis {self.axis} of {x} has no entry {index}")
         self.shape = x.keeping([other for other in range(x.rank) if other != self.axis])
-        self.mixes_positions = x.roles[self.axis] == SPATIAL
+        self.picks, self.carries = ((self.axis, index % x.dims[self.axis]),), mixing(x, self.axis, drops=True)
 
     def module(self) -> Call:
         return by_keyword(SELECT, dim=self.axis + 1, index=self.index)
@@ -205,7 +215,7 @@ class Reduction(Op):
         self.axes = [index for index in range(x.rank) if (index in named) == (keep is None)]
         if not self.axes:
             raise error("argument", f"{self.name} has no axis of {x} left to reduce")
-        self.keepdim, self.mixes_positions = keepdim, bool(x.keeping(self.axes).size)
+        self.keepdim, self.carries = keepdim, mixing(x, *self.axes, drops=not keepdim)
         if keepdim:
             self.shape = Shape(tuple(1 if index in self.axes else dim for index, dim in enumerate(x.dims)), x.roles)
         else:

@@ -7,6 +7,7 @@ from ..ir.shape import OTHER
 from .arguments import Flag, Ints, Number, Rule, is_extent
 from .base import Op
 from .code import Call, Setting, helper
+from .initialization import Start, tensor_of
 
 Dims = Annotated[Ints, Rule("a list of whole numbers above 0", is_extent)]
 
@@ -26,7 +27,7 @@ class Param(Op, name="param"):
     family = "linear"
     is_module, is_view, keeps_input, reads_input = False, True, False, False
 
-    def __init__(self, x: Shape, shape: Dims, init: Number = 0.0, std: Number = 0.0, learn: Flag = True) -> None:
+    def __init__(self, x: Shape, shape: Dims, init: Start = 0.0, std: Number = 0.0, learn: Flag = True) -> None:
         self.stored = (shape,) if isinstance(shape, int) else shape
         self.init, self.std, self.learn = init, std, learn
         dims = self.stored[1:] if len(self.stored) == x.rank + 1 and self.stored[0] == 1 else self.stored
@@ -34,7 +35,7 @@ class Param(Op, name="param"):
         self.parameters, self.buffers = (self.shape.values, 0) if learn else (0, self.shape.values)
 
     def module(self) -> Call:
-        values = Call("torch.full", Setting("shape", self.stored), Setting("init", float(self.init)))
+        values = tensor_of(self.stored, self.init)
         values = Call(NOISY, values, Setting("std", self.std)) if self.std else values
         return Call("nn.Parameter" if self.learn else "nn.Buffer", values)
 

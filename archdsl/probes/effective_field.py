@@ -51,7 +51,7 @@ def measure(model: nn.Module, report: Report, path: str | None) -> EffectiveFiel
         shares = influence.movedim(axis, 0).reshape(influence.shape[axis], -1).sum(1).cumsum(0) / influence.sum()
         return int((shares < (1 + SHARE) / 2).sum() - (shares < (1 - SHARE) / 2).sum()) + 1
 
-    axes = zip(report.reaches[tensor].local, shape.size, strict=True)
+    axes = zip(report.local(tensor), shape.size, strict=True)
     starts = [float((pattern.at(length // 2) or (0, 0))[0]) for pattern, length in axes]
     return EffectiveField(path, theory, starts, influence / influence.max(), tuple(map(span, range(influence.dim()))))
 

@@ -10,6 +10,7 @@ from ..diagnostics import Source
 from .parser import CLOSERS, Node, parse_with_tokens
 
 INDENT = "    "
+DICTS = ("dictionary", "dict_comprehension")
 
 
 class Word(NamedTuple):
@@ -55,8 +56,8 @@ def _touch(left: Word, right: Word) -> bool:
         or right.text in (")", "]", ",", ":", ".")
         or (left.text in ("+", "-") and left.rule == "signed")
         or (left.text == ":" and left.rule == "slice")
-        or (left.text == "{" and (left.rule == "dictionary" or right.text == "}"))
-        or (right.text == "}" and right.rule == "dictionary")
+        or (left.text == "{" and (left.rule in DICTS or right.text == "}"))
+        or (right.text == "}" and right.rule in DICTS)
         or (right.text, right.rule) in (("(", "arguments"), ("(", "parameters"), ("[", "index"))
     ) and not (left.rule == "number" and right.text == ".")
 

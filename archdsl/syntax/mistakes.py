@@ -36,7 +36,10 @@ HABITS = {
     r"->\s*(#.*)?$": "to continue a chain, start the next line with ->",
     r"=>|>>|\|>": "steps are joined with ->",
     r"&&|\|\||![^=]": "write and, or and not",
-    r"\[[^\]]*\S\s+for\s+\w+\s+in\b": "there are no comprehensions: write the list out, or loop over steps with for",
+    r"^\s*let\s+\w+(\([^)]*\))?\s*=\s*({(?![^}(]*:)|.*->)": (
+        "let names a value; to name steps, declare block Name { ... } outside the network, or label them: name: { ... }"
+    ),
+    r"\w\([^[\]]*\S\s+for\s+\w+\s+in\b": "a comprehension goes in square brackets: sum([2 * n for n in list])",
     r"\b(if|expect)\s[^={(]*[^=!<>]=[^=]": "compare with ==",
     r"\d\s+[x×]\s+\d|\dX\d": "a size has a small x and no spaces: 3x32x32",
 }
@@ -73,6 +76,10 @@ def _character(span: Span) -> Diagnostic:
 
 def _habit(span: Span) -> str | None:
     line = span.source_line[:500]
+    before = span.source.text[max(0, span.start - 500) : span.start]
+    # Steps in the braces of a let pass for a dict's key, so the error comes only on a later line.
+    if opening := re.search(r"^\s*let\s+\w+\s*=\s*{(?=\s*\n[^:{}]*\Z)", before, re.MULTILINE):
+        line = opening[0] if ":" not in line else line
     return next((hint for pattern, hint in HABITS.items() if re.search(pattern, line)), None)
 
 

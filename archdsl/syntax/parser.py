@@ -132,6 +132,7 @@ def _parse(source: Source, start: str, parser: Lark) -> Node:
             or start != "start"
             or line.rstrip().endswith(":")
             or _is_in_brackets(text[:first])
+            or re.search(r"=\s*{\s*\Z", text[max(0, first - 200) : first])
         ):
             break
         if text[first + len(line) :].lstrip().startswith(("->", "else", "{")):

@@ -7,7 +7,7 @@ from ...ops.code import HELPERS
 from ...support.garbage import uncollected
 from .classes import class_sources
 
-IMPORTS = {"torch": "import torch", "F": "import torch.nn.functional as F"}
+IMPORTS = {"math": "import math\n", "torch": "import torch", "F": "import torch.nn.functional as F"}
 
 
 @uncollected()

@@ -26,7 +26,7 @@ def shake(model):
     """Moves the batch norms off their defaults, behind which a fault could hide."""
     with torch.no_grad():
         for name, tensor in model.state_dict().items():
-            if tensor.dim() == 1:
+            if tensor.dim() == 1 and tensor.is_floating_point():
                 tensor.mul_(1 + torch.rand_like(tensor)).add_(
                     0 if "running_var" in name else 0.2 * torch.randn_like(tensor)
                 )

@@ -5,6 +5,7 @@ import torchvision
 from comparing import assert_matches_plain, gap, shake
 
 import archdsl
+from archdsl.comparing import differences, results_of
 from archdsl.elaborate import bundled_specs
 from archdsl.runtime import main_output
 
@@ -20,6 +21,7 @@ TWINS = [
     ("mobilenet_v3_small", "mobilenet_v3_small", {}),
     ("convnext", "convnext_tiny", {}),
     ("vit", "vit_b_16", {}),
+    ("swin", "swin_t", {}),
     ("se_resnet50", "seresnet50", {}),
     ("resnext50", "resnext50_32x4d", {}),
     ("efficientnet", "efficientnet_b0", {}),
@@ -146,6 +148,19 @@ def test_a_siamese_network_shares_its_tower(always_fast):
     fast = archdsl.load("siamese", input=sizes, optimize=True)
     fast.load_state_dict(model.state_dict())
     torch.testing.assert_close(fast(a, b), expected)
+
+
+@pytest.mark.parametrize("size", [(32, 32), (45, 10), (19, 70)])
+def test_swin_takes_any_size_and_has_torchvisions_gradients(size):
+    theirs = torchvision.models.SwinTransformer([4, 4], 8, [2, 2], [2, 4], [3, 3], stochastic_depth_prob=0.0)
+    ours = archdsl.load("swin", depths=[2, 2], width=8, heads=2, window=3, drop=0, input=(3, 24, 24))
+    index = "features.1.0.attn.relative_position_index"
+    assert ours.get_buffer(index).equal(theirs.get_buffer(index))
+    for parameter in theirs.parameters():
+        torch.nn.init.normal_(parameter, std=0.5)
+    ours.load_state_dict(theirs.state_dict())
+    x = torch.randn(2, 3, *size, dtype=torch.float64)
+    assert not differences(results_of(ours.double(), [x]), results_of(theirs.double(), [x]), 1e-6)
 
 
 def test_a_vae_samples_its_code_in_training_and_decodes_the_mean_otherwise():

@@ -32,6 +32,7 @@ from .values import (
     match_arguments,
     show,
 )
+from .weights import check_aliases, share_weights
 
 # The number of the current tensor after a step has failed.
 LOST = -1
@@ -109,7 +110,12 @@ class Builder:
         body = self._block(definition, scope, (), definition.span, False, self.inputs if len(self.inputs) > 1 else {})
         body = body.model_copy(update={"inputs": tuple(self.inputs.values())})
         outputs = {MAIN: body.output, **self.side_outputs}
-        return Network(name=definition.name, inputs=self.inputs, outputs=outputs, shapes=tuple(self.shapes), body=body)
+        network = Network(
+            name=definition.name, inputs=self.inputs, outputs=outputs, shapes=tuple(self.shapes), body=body
+        )
+        share_weights(network)
+        check_aliases(network)
+        return network
 
     def _block(
         self, definition: Definition, scope: Scope, path: Path, span: Span, labelled: bool, inputs: dict[str, int]

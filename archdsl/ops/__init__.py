@@ -1,6 +1,18 @@
 """Every op, one class each. Defining a subclass of `Op` with a name registers it in `OPS`."""
 
-from . import activations, attention, convolution, merges, normalization, pooling, resampling, reshaping, tensors
+from . import (
+    activations,
+    attention,
+    convolution,
+    merges,
+    normalization,
+    pooling,
+    products,
+    resampling,
+    reshaping,
+    tensors,
+    windows,
+)
 from .base import OPS, AxisMap, MergeOp, Op, Window, load_plugins, op_of
 from .code import Call, Setting, helper, width
 
@@ -21,8 +33,10 @@ __all__ = [
     "normalization",
     "op_of",
     "pooling",
+    "products",
     "resampling",
     "reshaping",
     "tensors",
     "width",
+    "windows",
 ]

@@ -5,7 +5,7 @@ from typing import Annotated, ClassVar
 from ..diagnostics import error
 from ..ir import Shape
 from ..ir.lengths import is_measured
-from .arguments import Axis, Flag, Fraction, Number, axis_of, one_of
+from .arguments import Axis, Flag, Fraction, MaybeNumber, Number, axis_of, one_of
 from .base import Op, mixing, require_channels_first, require_maps
 from .code import Call, Setting, function_module, helper, length_code, width
 
@@ -189,6 +189,18 @@ class Hardtanh(Tuned, name="hardtanh"):
         if min_val >= max_val:
             raise error("argument", f"min_val must be below max_val, but they are {min_val} and {max_val}")
         self.shape, self.call = x, Call("nn.Hardtanh", Setting("min_val", min_val), Setting("max_val", max_val))
+
+
+CLAMP = function_module("Clamp", "x.clamp(self.low, self.high)", low="float | None", high="float | None")
+
+
+class Clamp(Tuned, name="clamp"):
+    """x, raised to at least `min` and lowered to at most `max`."""
+
+    def __init__(self, x: Shape, min: MaybeNumber = None, max: MaybeNumber = None) -> None:
+        if min is max is None or (min is not None and max is not None and min > max):
+            raise error("argument", "clamp needs a min, a max, or a min that is not above its max")
+        self.shape, self.call = x, Call(CLAMP, Setting("low", min), Setting("high", max))
 
 
 SCALE = function_module("Scale", "x * self.factor", factor="float")

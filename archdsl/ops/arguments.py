@@ -5,6 +5,7 @@ from typing import Annotated, Any, NamedTuple
 
 from ..diagnostics import error
 from ..ir import Shape
+from ..ir.shape import SPATIAL
 
 
 class Rule(NamedTuple):
@@ -44,6 +45,7 @@ Whole = Annotated[int, Rule("a whole number", lambda v: type(v) is int)]
 Wholes = Annotated[tuple[int, ...], Rule("whole numbers", lambda v: type(v) is tuple and _wholes(v, -(2**31)))]
 Flag = Annotated[bool, Rule("true or false", lambda v: type(v) is bool)]
 Number = Annotated[float, Rule("a number", _number)]
+MaybeNumber = Annotated[float | None, Rule("a number", lambda v: v is None or _number(v))]
 Positive = Annotated[float, Rule("a number above 0", lambda v: _number(v) and v > 0)]
 Fraction = Annotated[float, Rule("a number from 0 to 1", lambda v: _number(v) and 0 <= v <= 1)]
 Axis = Annotated[int | None, Rule("an axis number", lambda v: v is None or type(v) is int)]
@@ -88,3 +90,15 @@ def axis_of(axis: int | None, x: Shape) -> int:
 
 def axes_of(axes: Ints, x: Shape) -> list[int]:
     return sorted({axis_of(axis, x) for axis in ((axes,) if isinstance(axes, int) else axes)})
+
+
+def axes_in_order(name: str, value: Any, axes: Ints | None, x: Shape) -> dict[int, Any]:
+    """An entry of `value`, or all of it if it is one number, for each of `axes`: by default, the spatial ones."""
+    if axes is None:
+        axes = tuple(axis for axis, role in enumerate(x.roles) if role == SPATIAL)
+    chosen = [axis_of(axis, x) for axis in ((axes,) if isinstance(axes, int) else axes)]
+    if not chosen or len(set(chosen)) < len(chosen):
+        raise error("axis", f"{name} needs one or more different axes of {x}", hint="name them with axis = ...")
+    if not isinstance(value, int) and len(value) != len(chosen):
+        raise error("argument", f"{name} has {len(value)} entries for {len(chosen)} axes of {x}")
+    return dict(zip(chosen, [value] * len(chosen) if isinstance(value, int) else value, strict=True))

@@ -128,6 +128,9 @@ class MergeOp(Op):
     family = "merge"
     # A module that takes the branches' modules, if there is one, lets a block be a plain chain.
     class_name: ClassVar[str | None] = None
+    # The branches from this one on may come with a batch of 1, and perhaps must not depend on the input.
+    first_shared: ClassVar[int | None] = None
+    needs_fixed_weights: ClassVar[bool] = False
 
     def __init__(self, xs: tuple[Shape, ...]) -> None:
         raise NotImplementedError

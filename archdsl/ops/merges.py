@@ -135,6 +135,38 @@ class Maximum(Elementwise, name="maximum"):
         return reduce("torch.maximum({}, {})".format, inputs)
 
 
+class Minimum(Elementwise, name="minimum"):
+    """The smallest of the branches, value by value."""
+
+    def expression(self, *inputs: str) -> str:
+        return reduce("torch.minimum({}, {})".format, inputs)
+
+
+class Power(Elementwise, name="power"):
+    """The first branch to the power of the second, which may be learned."""
+
+    sign, keeps_output = "**", True
+
+    def __init__(self, xs: tuple[Shape, ...]) -> None:
+        if len(xs) != 2:
+            raise mismatch("power needs a base and then an exponent", xs)
+        super().__init__(xs)
+
+
+class Where(Elementwise, name="where"):
+    """The second branch where the first is not zero, and elsewhere the third."""
+
+    keeps_input = False
+
+    def __init__(self, xs: tuple[Shape, ...]) -> None:
+        if len(xs) != 3:
+            raise mismatch("where needs a mask and then two branches to choose from", xs)
+        super().__init__(xs)
+
+    def expression(self, *inputs: str) -> str:
+        return "torch.where({} != 0, {}, {})".format(*inputs)
+
+
 WEIGHTED_SUM = helper('''
 def weighted_sum(stacked: Tensor, weights: Tensor) -> Tensor:
     """Sums a (batch, kinds, ...) tensor over its kinds, with (batch, kinds) weights."""

@@ -7,41 +7,74 @@ from typing import Annotated
 from ..diagnostics import error
 from ..ir import Shape
 from ..ir.lengths import is_measured, plain
-from .arguments import Count, Extent, Flag, Ints, Number, Rule, Stride, each_axis, one_of
-from .base import AxisMap, Op, Window, require_maps, sides
-from .code import Call, Setting, collapse, length_code
+from ..ir.shape import OTHER, SPATIAL
+from .arguments import Axes, Count, Extent, Flag, Ints, Number, Rule, Stride, axes_in_order, each_axis, one_of
+from .base import AxisMap, Op, Window, require_maps
+from .code import Call, Setting, collapse, function_module, length_code
 
 PADS = {"constant": "Constant", "reflect": "Reflection", "replicate": "Replication", "circular": "Circular"}
 LINEAR_MODES = ("linear", "bilinear", "trilinear")
 
 
+PAD = function_module("Pad", "F.pad(x, self.padding, value=self.value)", padding="tuple[int, ...]", value="float")
+
+
 def _is_padding(value: object) -> bool:
     items = value if type(value) is tuple else (value,)
     sides = [side for item in items for side in (item if type(item) is tuple and len(item) == 2 else (item,))]
-    return all(type(side) is int and 0 <= side < 2**31 for side in sides)
+    return all(type(side) is int and abs(side) < 2**31 for side in sides)
 
 
 Amounts = Annotated[Ints, Rule("a whole number, or for each axis one or a [before, after] pair", _is_padding)]
 
 
 class Pad(Op, name="pad"):
-    """Widens the spatial axes, first axis first: `pad(1)`, or `pad([[0, 1], [0, 1]])` for the bottom and right."""
+    """Widens axes, by default the spatial ones: `pad(1)`, or `pad([[0, 1], [0, 1]])` for the bottom and right.
+
+    `pad(8, axis = 0)` adds channels on both sides. A negative amount cuts. Only 'constant' does these two.
+    """
 
     family = "shape"
     keeps_input = False
+    follows_sizes = ("padding",)
 
     def __init__(
-        self, x: Shape, padding: Amounts, mode: Annotated[str, one_of(*PADS)] = "constant", value: Number = 0.0
+        self,
+        x: Shape,
+        padding: Amounts,
+        mode: Annotated[str, one_of(*PADS)] = "constant",
+        value: Number = 0.0,
+        axis: Axes = None,
     ) -> None:
-        self.rank, self.mode, self.value = require_maps("pad", x), mode, value
-        pairs = [(item, item) if isinstance(item, int) else item for item in each_axis("padding", padding, x)]
-        self.windows = tuple(Window(1, 1, *pair) for pair in pairs)
+        self.mode, self.value, self.shape = mode, value, x
+        given = axes_in_order("pad", padding, axis, x)
+        pairs = [(item, item) if isinstance(item := given.get(at, 0), int) else item for at in range(x.rank)]
+        for at, pair in enumerate(plain(tuple(pairs))):
+            if x.dims[at] + sum(min(0, side) for side in pair) < 1:
+                raise error("too-small", f"this pad cuts away all of axis {at} of {x}")
+            self.shape = self.shape.resized(at, x.dims[at] + sum(pair))
+        windows = [Window(1, 1, *plain(pair)) for pair in pairs]
+        self.windows = tuple(window for window, role in zip(windows, x.roles, strict=True) if role == SPATIAL)
+        self.scrambles = any(x.roles[at] == OTHER for at in given)
+        self.is_on_maps = x.roles in ("cs", "css", "csss") and 0 not in given
+        self.sides = tuple(side for pair in pairs[1 if self.is_on_maps else min(given) :][::-1] for side in pair)
+        if mode != "constant" and (not self.is_on_maps or min(self.sides) < 0):
+            raise error("argument", f"{mode} padding only widens the spatial axes of maps with their channels first")
         require_room(mode, x, self.windows)
-        self.shape = Shape.of_maps(x.dims[0], *(length + sum(pair) for length, pair in zip(x.size, pairs, strict=True)))
 
     def module(self) -> Call:
-        value = [Setting("value", self.value)] * (self.mode == "constant")
-        return Call(f"nn.{PADS[self.mode]}Pad{self.rank}d", Setting("padding", sides(self.windows)), *value)
+        padding, value = Setting("padding", plain(self.sides)), Setting("value", self.value)
+        if not self.is_on_maps:
+            return Call(PAD, padding, value)
+        return Call(
+            f"nn.{PADS[self.mode]}Pad{len(self.windows)}d", padding, *([value] if self.mode == "constant" else [])
+        )
+
+    def expression(self, *inputs: str) -> str | None:
+        if not is_measured(self.sides):
+            return None
+        option = f', mode="{self.mode}"' if self.mode != "constant" else f", value={self.value}" if self.value else ""
+        return f"F.pad({inputs[0]}, {length_code(self.sides, inputs)}{option})"
 
 
 def require_room(mode: str, x: Shape, windows: tuple[Window, ...]) -> None:

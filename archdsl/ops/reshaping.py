@@ -9,7 +9,7 @@ from ..diagnostics import error
 from ..ir import Shape, dims_text
 from ..ir.lengths import is_measured, plain
 from ..ir.shape import CHANNEL, OTHER, SPATIAL
-from .arguments import Axes, Axis, Count, Flag, Rule, Whole, Wholes, axes_of, axis_of
+from .arguments import Axes, Axis, Count, Flag, Positive, Rule, Whole, Wholes, axes_of, axis_of
 from .base import Op, Window, mixing, require_channels_first, require_maps
 from .code import Call, Setting, by_keyword, function_module, length_code
 
@@ -126,9 +126,8 @@ class Tokens(View, name="tokens"):
 
 
 SELECT = function_module("Select", "x.select(self.dim, self.index)", dim="int", index="int")
-SLICE = function_module(
-    "Slice", "x[(slice(None),) * self.dim + (slice(*self.span),)]", dim="int", span="tuple[int, ...]"
-)
+SLICE = function_module("Slice", "x[(slice(None),) * self.dim + (slice(*self.span),)]", dim="int", span="tuple")
+SPLIT = function_module("Split", "x.chunk(self.parts, self.dim)[self.index]", parts="int", index="int", dim="int")
 
 
 class Select(View, name="select"):
@@ -154,8 +153,10 @@ Bound = Annotated[int | None, Rule("a whole number", lambda v: v is None or type
 class Slice(View, name="slice"):
     """Part of an axis, as Python's `start:stop:step`."""
 
+    follows_sizes: ClassVar[tuple[str, ...]] = ("start", "stop")
+
     def __init__(self, x: Shape, start: Bound = None, stop: Bound = None, step: Count = 1, axis: Axis = None) -> None:
-        self.axis = axis_of(axis, x)
+        self.axis, self.span = axis_of(axis, x), (start, stop, step)
         self.kept = kept = range(x.dims[self.axis])[start:stop:step]
         if not kept:
             raise error("too-small", f"this {self.name} leaves nothing of axis {self.axis} of {x}")
@@ -166,21 +167,52 @@ class Slice(View, name="slice"):
         )
 
     def module(self) -> Call:
-        return by_keyword(SLICE, dim=self.axis + 1, span=(self.kept.start, self.kept.stop, self.kept.step))
+        return by_keyword(SLICE, dim=self.axis + 1, span=plain(self.span))
 
     def expression(self, *inputs: str) -> str:
-        step = f":{self.kept.step}" * (self.kept.step > 1)
-        return f"{inputs[0]}[{':, ' * (self.axis + 1)}{self.kept.start}:{self.kept.stop}{step}]"
+        start, stop, step = ("" if bound is None else length_code(bound, inputs) for bound in self.span)
+        return f"{inputs[0]}[{':, ' * (self.axis + 1)}{start}:{stop}{'' if step == '1' else ':' + step}]"
 
 
 class Split(Slice, name="split"):
     """The part numbered `index`, of `parts` equal ones along an axis."""
+
+    follows_sizes = ()
 
     def __init__(self, x: Shape, parts: Count, index: Whole, axis: Axis = None) -> None:
         length, left_over = divmod(x.dims[axis_of(axis, x)], parts)
         if left_over or not 0 <= index < parts:
             raise error("argument", f"axis {axis_of(axis, x)} of {x} has no part {index} of {parts} equal ones")
         super().__init__(x, index * length, (index + 1) * length, 1, axis)
+        self.parts, self.index = parts, index
+
+    def module(self) -> Call:
+        return by_keyword(SPLIT, parts=self.parts, index=self.index, dim=self.axis + 1)
+
+    def expression(self, *inputs: str) -> str:
+        return f"{inputs[0]}.chunk({self.parts}, dim={self.axis + 1})[{self.index}]"
+
+
+EXPAND = function_module("Expand", "x.expand(-1, *self.shape)", shape="tuple[int, ...]")
+
+
+class Expand(View, name="expand"):
+    """Repeats axes of length 1 to these lengths. -1 leaves an axis as it is."""
+
+    follows_sizes = ("dims",)
+
+    def __init__(self, x: Shape, dims: Wholes) -> None:
+        pairs = list(zip(x.dims, plain(dims), strict=False))
+        if len(dims) != x.rank or not all(new in (-1, old) or (old == 1 and new > 0) for old, new in pairs):
+            raise error("shape", f"can't expand {x} to {list(dims)}: only an axis of length 1 can be repeated")
+        self.shape = Shape(tuple(map(max, pairs)), x.roles)
+        self.dims = tuple(new if old == 1 else -1 for old, new in zip(x.dims, dims, strict=True))
+
+    def module(self) -> Call:
+        return Call(EXPAND, Setting("shape", plain(self.dims)))
+
+    def expression(self, *inputs: str) -> str:
+        return f"{inputs[0]}.expand({', '.join(length_code(dim, inputs) for dim in (-1, *self.dims))})"
 
 
 class ChannelShuffle(Op, name="channel_shuffle"):
@@ -247,3 +279,23 @@ class Amax(Reduction, name="amax"):
 
     keeps_input = keeps_output = True
     class_name = _reduction("Amax", "amax")
+
+
+class VectorNorm(Reduction, name="vector_norm"):
+    """The p-norm over `axis`, or over every axis but `keep`. Its gradient at zero is zero."""
+
+    keeps_input = keeps_output = True
+    class_name = function_module(
+        "VectorNorm",
+        "torch.linalg.vector_norm(x, self.p, self.dim, self.keepdim)",
+        p="float",
+        dim="tuple[int, ...]",
+        keepdim="bool = False",
+    )
+
+    def __init__(self, x: Shape, p: Positive = 2, axis: Axes = None, keep: Axes = None, keepdim: Flag = False) -> None:
+        super().__init__(x, axis, keep, keepdim)
+        self.p = p
+
+    def module(self) -> Call:
+        return Call(self.class_name, Setting("p", self.p), *super().module().parts)

@@ -7,7 +7,7 @@ from .diagnostics import ArchError
 if TYPE_CHECKING:
     from .api.experiments import compare, plot, rank, sweep
     from .api.networks import analyze, features, from_module, load
-    from .api.training import batches, resume, train
+    from .api.training import batches, predictor, resume, train
 
 __all__ = [
     "ArchError",
@@ -18,6 +18,7 @@ __all__ = [
     "from_module",
     "load",
     "plot",
+    "predictor",
     "rank",
     "resume",
     "sweep",

@@ -28,7 +28,10 @@ from archdsl.training.hardware import cause, choose_device
 
 ROOT = Path(__file__).parents[1]
 # Each is a spec, its data and its options. Every rung must train it to this score.
-RECIPES = [("expnet", "shapes", {"epochs": 5, "batch": 64}, "test_accuracy", 0.5)]
+RECIPES = [
+    ("expnet", "shapes", {"epochs": 5, "batch": 64}, "test_accuracy", 0.5),
+    ("unet", "shape-masks", {"epochs": 5, "set": {"width": 8}}, "test_miou", 0.3),
+]
 RUNGS = [
     ladder.Rung(ladder.COMPILED, True),
     *(ladder.Rung(kernels, captures) for captures in (True, False) for kernels in (ladder.OURS, ladder.TORCH)),

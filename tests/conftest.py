@@ -1,5 +1,6 @@
 import os
 import random
+import shutil
 
 # Tests run side by side, where threads that spin while they wait would starve the others.
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")
@@ -73,3 +74,38 @@ def always_fast(monkeypatch):
     forget()
     yield
     forget()
+
+
+@pytest.fixture
+def fit(spec, monkeypatch):
+    """Trains a few steps on the plain path, and draws no curves. The spec may be given as the steps of a network."""
+    import archdsl
+    from archdsl.training.loop import Trainer
+
+    monkeypatch.setattr(Trainer, "_draw", lambda trainer: None)
+
+    def train(data, network="conv(4, 3) -> relu -> global_avgpool -> fc: linear(classes)", recipe=None, **options):
+        if isinstance(network, str) and "(" in network:
+            network = spec(f"network N(input = 3x8x8, classes = 2) {{\n{network}\n}}")
+        settings = {f"train.{name}": value for name, value in (recipe or {}).items()} | options.pop("set", {})
+        usual = {"epochs": 1, "batch": 8, "lr": 0.03, "optimize": False, "precision": "float32", "device": "cpu"}
+        return archdsl.train(network, data, set=settings, **usual | options)
+
+    return train
+
+
+@pytest.fixture
+def browser():
+    from selenium import webdriver
+
+    chromium, driver = shutil.which("chromium"), shutil.which("chromedriver")
+    if not (chromium and driver):
+        pytest.skip("needs chromium and chromedriver")
+    options = webdriver.ChromeOptions()
+    options.binary_location = chromium
+    for flag in "headless disable-gpu disable-quic no-first-run disable-background-networking disable-component-update disable-sync".split():  # noqa: SIM905
+        options.add_argument(f"--{flag}")
+    if hasattr(os, "geteuid") and os.geteuid() == 0:
+        options.add_argument("--no-sandbox")
+    with webdriver.Chrome(options, webdriver.ChromeService(driver)) as opened:
+        yield opened

@@ -13,7 +13,9 @@ from torch.utils._pytree import tree_leaves
 from archdsl.data.augment import Pipeline
 from archdsl.elaborate import bundled_specs, elaborate
 from archdsl.ir.recipe import Preprocessing
+from archdsl.runs.record import Outputs, Settings
 from archdsl.runtime import build
+from archdsl.tasks import TASKS
 from archdsl.training import step
 from archdsl.training.distributed import Distributed
 from archdsl.training.fitting import takes_one_image
@@ -60,7 +62,7 @@ def meta_as_cuda(monkeypatch):
     monkeypatch.setattr(sys.modules["torch.optim.optimizer"], "_get_fused_kernels_supported_devices", lambda: ["meta"])
 
 
-def take_steps(program, precision="float32", change=lambda model: None):
+def take_steps(program, precision="float32", change=lambda model: None, task=None):
     network, recipe = program.network, program.recipe
     with META:
         model = build(network)
@@ -71,9 +73,21 @@ def take_steps(program, precision="float32", change=lambda model: None):
     channels, height, width = network.input_shape.dims
     pipeline = Pipeline(Preprocessing(input=(channels, height, width), fit=recipe.preprocess), META, recipe.augment)
     side_weights = {side.key: side.weight for side in network.side_outputs if side.weight}
-    work = step.Step(model, optimizer, pipeline, recipe, precision, Distributed(META), side_weights)
+    classes, *size = network.output_shape.dims
+    task = task or ("segmentation" if size else "classification")
+    names, ones = tuple(map(str, range(classes))), (1.0,) * classes
+    settings = Settings.model_construct(classes=names, recipe=recipe, digests={})
+    outputs = Outputs(class_weights=ones, mean=ones, std=ones)
+    chosen = TASKS[task](settings, outputs, META, side_weights)
+    work = step.Step(model, optimizer, pipeline, chosen, precision, Distributed(META))
     images = torch.empty(4, height, width, channels, dtype=torch.uint8, device=META)
-    labels, draws = torch.empty(4, dtype=torch.long, device=META), pipeline.draw(4, np.random.default_rng(0)).to(META)
+    shape, dtype = {"classification": ((), torch.long), "segmentation": (size, torch.uint8)}.get(
+        task, ([classes], None)
+    )
+    labels, draws = (
+        torch.empty(4, *shape, dtype=dtype, device=META),
+        pipeline.draw(4, np.random.default_rng(0)).to(META),
+    )
     with NoLiterals(), OnlyOnDevice() as watch:
         work.backward(images, labels, draws, 4)
         assert any(parameter.grad is not None for parameter in model.parameters())
@@ -84,8 +98,8 @@ def take_steps(program, precision="float32", change=lambda model: None):
 @pytest.mark.parametrize("name", [name for name in bundled_specs() if name != "blocks"])
 def test_a_bundled_spec_stays_on_the_device(name):
     program = elaborate(name)
-    if not takes_one_image(program.network) or program.network.output_shape.rank != 1:
-        pytest.skip("train doesn't take it")
+    if not takes_one_image(program.network) or name == "vae":
+        pytest.skip("it needs a loss of the user's own, which is never captured")
     take_steps(program)
 
 
@@ -93,6 +107,14 @@ def test_a_bundled_spec_stays_on_the_device(name):
 @pytest.mark.parametrize("precision", ["float32", "fp16"])
 def test_every_setting_stays_on_the_device(optimizer, precision):
     take_steps(elaborate("lenet", {**EVERYTHING, "train.optimizer": optimizer}), precision)
+
+
+@pytest.mark.parametrize(
+    ("task", "loss"), [(task.name, loss().kind) for task in TASKS.values() for loss in task.known_losses]
+)
+def test_every_loss_of_every_task_stays_on_the_device(net, task, loss):
+    path = net("conv(3, 1)" if task == "segmentation" else "flatten -> linear(3)")
+    take_steps(elaborate(path, {**EVERYTHING, "train.loss": loss}), task=task)
 
 
 @pytest.mark.parametrize(

@@ -91,9 +91,10 @@ def test_one_seed_run_twice_has_no_deviation(run):
         ({"recipe": {"label_smoothing": 0.1}}, "train.label_smoothing"),
         ({"recipe": {"augment": []}}, "train.augment"),
         ({"fields": {"precision": "bf16"}}, "precision"),
+        ({"fields": {"reset": ["head"]}}, "reset"),
         ({"fields": {"pretrained": "other"}}, "pretrained"),
-        ({"fields": {"data": "/data/cats"}}, "data"),
-        ({"fields": {"data": "/elsewhere/photos"}}, "run"),
+        ({"fields": {"data": "/data/cats", "digests": {"data": "other"}}}, "data"),
+        ({"fields": {"data": "/elsewhere/photos", "digests": {"data": "other"}}}, "run"),
     ],
 )
 def test_runs_that_differ_are_never_averaged(run, difference, column):

@@ -14,9 +14,10 @@ from archdsl import ArchError
 from archdsl.data import store
 from archdsl.data.augment import Pipeline
 from archdsl.data.catalog import open_data
-from archdsl.data.images import decode
+from archdsl.data.images import decode as decoded
 from archdsl.data.splits import for_training
-from archdsl.data.store import Store, survey
+from archdsl.data.store import Store, statistics
+from archdsl.data.survey import surveyed
 from archdsl.ir.recipe import (
     CenterCrop,
     Cutout,
@@ -31,6 +32,10 @@ from archdsl.ir.recipe import (
 
 CPU = torch.device("cpu")
 PIXELS = np.random.default_rng(0).integers(0, 256, (4, 32, 32, 3), dtype=np.uint8)
+
+
+def decode(item, shape, fit):
+    return decoded(item, Preprocessing(input=shape, fit=fit))
 
 
 @pytest.fixture
@@ -148,7 +153,8 @@ def test_a_messy_folder(tmp_path):
         "train": [0, 0, 1, 1, 2, 2, 3],
         "val": [2, 2, 3],
     }
-    assert survey(data.splits.values()) == {(3, 8, 8)}
+    assert not data.warnings
+    assert {tuple(facts)[1:4] for own in surveyed(data).splits.values() for facts in own.facts} == {(3, 8, 8)}
 
 
 def test_every_mode_gives_the_same_picture(tmp_path):
@@ -188,11 +194,11 @@ def test_a_corrupt_image_is_named_without_decoding_the_rest(tmp_path, suffix, ke
     Image.fromarray(PIXELS[0]).save(path)
     path.write_bytes(path.read_bytes()[: int(path.stat().st_size * keep)])
     with pytest.raises(ArchError, match=f"broken.{suffix}"):
-        survey(open_data(tmp_path / "set").splits.values())
+        surveyed(open_data(tmp_path / "set"))
 
 
 def test_splits_are_stratified_seeded_and_apart(tmp_path):
-    data = open_data(make_folder(tmp_path / "set", 20))
+    data = surveyed(open_data(make_folder(tmp_path / "set", 20)))
     one, again, other = (for_training(data, Recipe(validation=0.1), seed) for seed in (0, 0, 1))
     assert {name: np.bincount(s.labels).tolist() for name, s in one.splits.items()} == {
         "train": [14] * 3,
@@ -207,8 +213,7 @@ def test_splits_are_stratified_seeded_and_apart(tmp_path):
 def test_streaming_gives_the_same_batches(tmp_path, monkeypatch, limit):
     arguments = (
         open_data(make_folder(tmp_path / "set", sizes=[(9, 12), (20, 8)])).splits["train"],
-        (3, 8, 8),
-        CenterCrop(),
+        Preprocessing(input=(3, 8, 8), fit=CenterCrop()),
         CPU,
     )
     batches, resident = torch.randperm(30).split(4), Store(*arguments)
@@ -220,14 +225,14 @@ def test_streaming_gives_the_same_batches(tmp_path, monkeypatch, limit):
     assert (streamed.images is None) == (limit == "RESIDENT_BYTES")
     pixels = resident.images.flatten(0, 2) / 255
     torch.testing.assert_close(
-        torch.tensor(streamed.statistics()), torch.stack([pixels.mean(0), pixels.std(0, correction=0)])
+        torch.tensor(statistics(streamed, streamed.how)), torch.stack([pixels.mean(0), pixels.std(0, correction=0)])
     )
 
 
 def augmented(step, images):
     pipeline = Pipeline(Preprocessing(input=(1, 6, 6), fit=Stretch()), CPU, (step,))
     batch = pipeline(images[..., None], torch.arange(len(images)), pipeline.draw(len(images), np.random.default_rng(0)))
-    return batch.x[:, 0], batch.own_share
+    return batch.inputs[0][:, 0], batch.own_share
 
 
 def test_augmentations():

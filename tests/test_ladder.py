@@ -9,13 +9,13 @@ import fake_cuda
 import pytest
 import torch
 from comparing import gap
-from photos import TINY, make_folder
+from photos import TINY, make_folder, make_scenes, make_table
 from test_resume import stop_at
 
 import archdsl
 from archdsl import ArchError
 from archdsl.fastpath import fast_path_of, tuning
-from archdsl.training import evaluation, ladder, launch, loop, step
+from archdsl.training import evaluation, ladder, loop, models, step
 
 # 24 training images, so each of the two epochs has three full batches and a short one.
 FULL_STEPS = 6
@@ -29,16 +29,16 @@ def rig(request, spec, tmp_path, monkeypatch, capsys):
     mended = fake_cuda.install(monkeypatch) if device == "cpu" else None
     replay = torch.cuda.CUDAGraph.replay
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
-    monkeypatch.setattr(launch, "optimized", lambda model, *arguments, **options: model)
+    monkeypatch.setattr(models, "optimized", lambda model, *arguments, **options: model)
     monkeypatch.setattr(ladder, "fast_path_of", lambda model: path)
     monkeypatch.setattr(loop.Trainer, "_report", lambda trainer, is_best: trainer.run.write_metrics(trainer.history))
     monkeypatch.setattr(ladder.gc, "collect", lambda: None)  # slow, and a dropped graph must go without it
 
-    def train(optimizer="sgd(0.05, 0.9)", precision="float32", **options):
+    def train(optimizer="sgd(0.05, 0.9)", precision="float32", data=job[1], **options):
         path.enabled = True
         replays.clear()
         recipe = {"train.optimizer": optimizer, "train.schedule": "one_cycle", "train.clip": 5, "train.average": 0.5}
-        return archdsl.train(*job, epochs=2, device=device, precision=precision, set=recipe, **options)
+        return archdsl.train(job[0], data, epochs=2, device=device, precision=precision, set=recipe, **options)
 
     def eager(*arguments, **options):
         with monkeypatch.context() as patch:
@@ -52,7 +52,7 @@ def rig(request, spec, tmp_path, monkeypatch, capsys):
 
         def patched(work, batch):
             result = loss(work, batch)
-            changed = action(result, len(batch.x))
+            changed = action(result, len(batch.labels))
             return result if changed is None else changed
 
         monkeypatch.setattr(step.Step, "_loss", patched)
@@ -87,6 +87,21 @@ def test_captured_steps_equal_eager_ones_and_resume(rig, monkeypatch, optimizer)
         rig.train(optimizer, out="stopped")
     rig.assert_same(archdsl.resume("stopped", device=rig.device), expected)
     assert not rig.warnings()
+
+
+@pytest.mark.parametrize("task", ["segmentation", "multilabel", "regression"])
+def test_every_task_is_captured(rig, task, tmp_path):
+    path, data = rig.job[0], make_table(tmp_path / "table", task, 30)
+    if task == "segmentation":
+        path.write_text(
+            TINY.replace(" -> maxpool(2)", "")
+            .replace(" -> global_avgpool", "")
+            .replace("linear(classes)", "conv(classes, 1)")
+        )
+        data = make_scenes(tmp_path / "scenes", 30)
+    expected = rig.eager("adamw", data=data)
+    rig.assert_same(rig.train("adamw", data=data), expected)
+    assert len(rig.replays) == FULL_STEPS + 1 and not rig.warnings()
 
 
 def test_a_capture_that_fails_with_our_kernels_goes_on_with_pytorchs(rig):
@@ -184,8 +199,8 @@ def test_a_gpu_that_takes_no_more_work_gets_a_message(rig):
 
 def test_a_kernel_that_fails_in_the_first_check(rig, monkeypatch):
     expected = rig.eager()
-    monkeypatch.setattr(launch, "fast_path_of", lambda model: rig.path)
-    monkeypatch.setattr(launch, "disagreement", lambda *arguments: 1 / 0)
+    monkeypatch.setattr(models, "fast_path_of", lambda model: rig.path)
+    monkeypatch.setattr(models, "disagreement", lambda *arguments: 1 / 0)
     rig.path.is_in_use = lambda: rig.path.enabled
     rig.assert_same(rig.train(), expected)
     assert rig.warnings() == ["warning: the fast path failed its check (division by zero), so the plain one is used"]
@@ -270,7 +285,7 @@ def test_a_really_compiled_run_equals_a_plain_one_and_resumes(net, tmp_path, mon
         "_seconds",
         lambda self, rung, batch: timed(self, rung, batch) + 1e3 * (rung.kernels != ladder.COMPILED),
     )
-    monkeypatch.setattr(launch, "optimized", lambda model, *arguments, **options: model)
+    monkeypatch.setattr(models, "optimized", lambda model, *arguments, **options: model)
     monkeypatch.setattr(loop.Trainer, "_report", lambda trainer, is_best: trainer.run.write_metrics(trainer.history))
     choices = {}
     monkeypatch.setattr(

@@ -3,8 +3,6 @@
 import csv
 import io
 import json
-import os
-import shutil
 
 import pytest
 import torch
@@ -91,23 +89,6 @@ def test_labels_stay_text_in_every_table(cli, hostile):
     assert r"\textbar{}{*}a{*}\textbackslash{} \$\&\_\%\#\textasciitilde{}\textasciicircum{}{[}" in table("latex")
     notebook = archdsl.analyze(hostile)._repr_html_()
     assert notebook.count("<img") == 1 and "&lt;/script&gt;" in notebook
-
-
-@pytest.fixture
-def browser():
-    from selenium import webdriver
-
-    chromium, driver = shutil.which("chromium"), shutil.which("chromedriver")
-    if not (chromium and driver):
-        pytest.skip("needs chromium and chromedriver")
-    options = webdriver.ChromeOptions()
-    options.binary_location = chromium
-    for flag in "headless disable-gpu disable-quic no-first-run disable-background-networking disable-component-update disable-sync".split():  # noqa: SIM905
-        options.add_argument(f"--{flag}")
-    if hasattr(os, "geteuid") and os.geteuid() == 0:
-        options.add_argument("--no-sandbox")
-    with webdriver.Chrome(options, webdriver.ChromeService(driver)) as opened:
-        yield opened
 
 
 def test_the_page_in_a_browser(cli, browser, hostile, tmp_path):

@@ -106,7 +106,7 @@ def test_a_run_killed_at_ten_random_moments(job, tmp_path):
     with start("--resume", "broken") as process:
         process.communicate()
     assert_same_run("whole", "broken")
-    assert not list((tmp_path / "broken").glob(".*.tmp"))
+    assert not list((tmp_path / "broken").glob(".*tmp*"))
 
 
 def test_a_full_disk_leaves_the_last_checkpoint_whole(job, always_fast, monkeypatch):

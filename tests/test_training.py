@@ -36,7 +36,7 @@ def test_the_main_job(cli, spec, tmp_path, always_fast):
     assert [epoch["epoch"] for epoch in metrics] == list(range(1, 9))
     assert metrics[-1]["train_loss"] < metrics[0]["train_loss"] and metrics[0]["images_per_second"] > 0
     scores = json.loads(cli("eval", run, "--json").stdout)
-    assert (scores["samples"], scores["accuracy"], scores["per_class"]["red"]) == (6, 1, {"samples": 2, "accuracy": 1})
+    assert (scores["samples"], scores["accuracy"], scores["per_class"]["red"]["samples"]) == (6, 1, 2)
     assert scores["loss"] == pytest.approx(metrics[-1]["test_loss"], rel=1e-3)
     assert (run / "curves.png").exists() and (run / "confusion.png").exists()
     guesses = json.loads(cli("predict", run, photos / "red", photos / "blue/0.png", "--json").stdout)
@@ -135,7 +135,7 @@ def test_fine_tuning(cli, train, tmp_path):
     first = train()
     two = make_folder(tmp_path / "two", classes=["red", "green"], sizes=[(16, 16)])
     with pytest.raises(ArchError, match=r"(?s)head.weight is \(3, 20\) in the weights.*--reset head"):
-        train(two, pretrained=str(first.folder))
+        train(two, pretrained=first.folder / "weights.safetensors")
     with pytest.raises(ArchError, match="did you mean 'head'"):
         train(two, pretrained=str(first.folder), reset="haed")
     result = cli(
@@ -207,6 +207,6 @@ def test_tensorboard(train):
     assert [event.value for event in logged] == pytest.approx([epoch["train_loss"] for epoch in run.metrics()])
 
 
-def test_only_classifiers_train(net):
-    with pytest.raises(ArchError, match="image classification"):
+def test_a_network_must_suit_the_datas_task(net):
+    with pytest.raises(ArchError, match="6 classes for classification, but the network's output is 2x32x32"):
         archdsl.train(net("conv(2, 1)"), "shapes")

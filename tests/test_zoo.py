@@ -194,8 +194,3 @@ def test_the_fast_path_keeps_other_networks(always_fast, name, parameters):
     plain, fast = shake(archdsl.load(name, **parameters)), archdsl.load(name, optimize=True, **parameters)
     fast.load_state_dict(plain.state_dict())
     assert_matches_plain(fast, plain, torch.randn(3, *parameters["input"]))
-
-
-@pytest.mark.parametrize("name", ["unet", "siamese", "tcn"])
-def test_train_says_that_it_does_classification(cli, name):
-    assert "train does image classification" in cli("train", name, "--data", "shapes", code=1).stderr

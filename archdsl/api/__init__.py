@@ -2,4 +2,4 @@
 
 from .experiments import compare, plot, rank, sweep
 from .networks import analyze, features, from_module, load
-from .training import batches, resume, train
+from .training import batches, predictor, resume, train

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..runs import is_run
+from ..runs.folder import require_location
 from .networks import Location, program_and_model, several
 from .training import request_for
 
@@ -41,6 +42,8 @@ def sweep(
     from ..training.progress import Display
 
     specs = several(specs)
+    for spec in specs:
+        require_location(spec)
     first = specs[0] if specs else ""
     base = request_for(first, data, set, {**options, "out": out or Path("runs", f"{Path(first).stem}-sweep")})
     devices = [str(device_named(name)) for name in several(device or ())] or every_device()
@@ -94,7 +97,7 @@ def rank(
         program, model = program_and_model(spec, set or {}, network)
         run = Run.open(spec)
         samples = inference.split_of(run, data, data_dir, split)[1].some(images)
-        preprocessing = run.record.preprocessing.model_copy(update={"input": program.network.input_shape.dims})
+        preprocessing = inference.preprocessing_of(run).model_copy(update={"input": program.network.input_shape.dims})
     else:
         request = request_for(spec, data, set, {"network": network, "data_dir": data_dir})
         program, model, samples, preprocessing = inference.untrained(request, split, images)

@@ -5,6 +5,7 @@ from os import PathLike
 from typing import TYPE_CHECKING, Any
 
 from .. import analysis
+from ..diagnostics import error
 from ..elaborate import Program
 from ..runs import is_run, program_of
 
@@ -17,33 +18,56 @@ NOTEBOOK_ROWS = 60
 
 def several(given: Any) -> list[Any]:
     """An argument that takes one name or path, or many."""
-    return [given] if isinstance(given, str | PathLike) else list(given)
+    is_one = isinstance(given, str | PathLike) or hasattr(given, "state_dict")  # a module, for its taker to refuse
+    return [given] if is_one else list(given)
 
 
 def program_and_model(
-    spec: Location, parameters: Mapping[str, Any], network: str | None
+    spec: Location, parameters: Mapping[str, Any], network: str | None, best: bool = False
 ) -> "tuple[Program, nn.Module]":
     program = program_of(spec, parameters, network)
     if is_run(spec):
         from ..training.run import Run
 
-        return program, Run.open(spec).trained(program.network)
+        return program, Run.open(spec).trained(program.network, best)
+    if best:
+        raise error("argument", f"only a run has best weights, and {spec} is a spec")
     from ..runtime import build
 
     return program, build(program.network)
 
 
-def load(spec: Location, /, *, optimize: bool = False, network: str | None = None, **parameters: Any) -> "nn.Module":
-    """Build a spec's network, or a run's with its trained weights and in eval mode.
+def load(
+    spec: Location,
+    /,
+    *,
+    optimize: bool = False,
+    network: str | None = None,
+    best: bool = False,
+    pretrained: Location | Sequence[Location] | Mapping[str, Location] | None = None,
+    reset: str | Sequence[str] = (),
+    **parameters: Any,
+) -> "nn.Module":
+    """Build a spec's network, or a run's with its last or `best` weights and in eval mode.
 
     `spec` is a path, the name of a bundled spec, or a run folder. Other keywords set the network's parameters.
+    `pretrained` is a source of weights, or a dict of them by label, and `reset` names layers to leave out of it.
     With `optimize`, the module computes the same function with the same `state_dict`, faster.
     """
-    program, model = program_and_model(spec, parameters, network)
+    program, model = program_and_model(spec, parameters, network, best)
+    if pretrained or reset:
+        from ..training.pretrained import by_label, fetch, load_all
+
+        sources = {label: fetch(source) for label, source in sorted(by_label(pretrained).items())}
+        load_all(model, program.network, sources, several(reset))
     if optimize:
         from ..fastpath import optimized
 
-        return optimized(model, program.network)
+        model = optimized(model, program.network)
+    if is_run(spec):
+        from ..training.run import Run
+
+        return Run.open(spec).in_own_units(model)
     return model
 
 

@@ -1,22 +1,23 @@
-"""Training a network, and reading a run's images."""
+"""Training a network, and using the run."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 from ..diagnostics import error
 from .networks import Location
 
 if TYPE_CHECKING:
-    from torch import Tensor
+    from torch import Tensor, nn
 
-    from ..training.fitting import Request
+    from ..training.predictor import Predictor
+    from ..training.request import Request
     from ..training.run import Run
 
 SHORTCUTS = {"epochs": "train.epochs", "batch": "train.batch", "lr": "train.optimizer.lr"}
 
 
-def request_for(spec: Location, data: Any, overrides: Mapping[str, Any] | None, options: dict[str, Any]) -> "Request":
-    from ..training.fitting import Request
+def request_for(spec: Any, data: Any, overrides: Mapping[str, Any] | None, options: dict[str, Any]) -> "Request":
+    from ..training.request import Request
 
     recipe = {name: value for short, name in SHORTCUTS.items() if (value := options.get(short)) is not None}
     others = {name: value for name, value in options.items() if name not in SHORTCUTS}
@@ -26,12 +27,13 @@ def request_for(spec: Location, data: Any, overrides: Mapping[str, Any] | None, 
     return Request(spec, data, {**(overrides or {}), **recipe}, **others)
 
 
-def train(spec: Location, /, data: Any, *, set: Mapping[str, Any] | None = None, **options: Any) -> "Run":
-    """Train a classifier as `archdsl train` does, and return its run, which `load` accepts.
+def train(spec: "Location | nn.Module", /, data: Any, *, set: Mapping[str, Any] | None = None, **options: Any) -> "Run":
+    """Train as `archdsl train` does, and return the run, which `load` and `predictor` accept.
 
-    `data` is a name, a folder, a torch Dataset, or (train, test), (train, val, test) or a dict of them.
-    `set` holds what `--set` would. The options are epochs, batch, lr, network, data_dir, out, seed, device, precision,
-    optimize, pretrained, reset, tensorboard and quiet.
+    `spec` may be a plain nn.Module, which is trained in place. `data` is a name, a folder, a CSV, a torch Dataset, or
+    (train, test), (train, val, test) or a dict of them. `set` holds what `--set` would. The options are epochs, batch,
+    lr, network, data_dir, out, seed, device, precision, optimize, pretrained, reset, tensorboard and quiet;
+    `loss(outputs, targets)`, which gives a batch's mean loss; and `on_epoch(metrics)`.
     """
     from ..training.launch import start
 
@@ -39,12 +41,37 @@ def train(spec: Location, /, data: Any, *, set: Mapping[str, Any] | None = None,
 
 
 def resume(
-    run: Location, /, data: Any = None, *, data_dir: Any = None, device: str | None = None, quiet: bool = False
+    run: Location,
+    /,
+    data: Any = None,
+    *,
+    data_dir: Any = None,
+    device: str | None = None,
+    quiet: bool = False,
+    model: "nn.Module | None" = None,
+    loss: "Callable[[Any, Any], Tensor] | None" = None,
+    on_epoch: Callable[[dict[str, float]], object] | None = None,
 ) -> "Run":
-    """Carry on exactly where a run stopped. `data` says where its data set is now, if that has moved."""
+    """Carry on exactly where a run stopped. `data` says where its data set is now, if that has moved.
+
+    Datasets, a plain `model` and a `loss` function aren't stored, so they must be given again.
+    """
     from ..training import launch
 
-    return launch.resume(run, data, data_dir, device, quiet)
+    return launch.resume(run, data, data_dir, device, quiet, model, loss, on_epoch)
+
+
+def predictor(
+    run: Location, /, *, best: bool = False, device: str | None = None, model: "nn.Module | None" = None
+) -> "Predictor":
+    """A function from a path, a PIL image or a list of them to what `predict --json` gives.
+
+    It has `classes`, `transform` and `model`. The run of a plain module needs one like it as `model`.
+    """
+    from ..training.predictor import Predictor
+    from ..training.run import opened
+
+    return Predictor(opened(run, model), best, device)
 
 
 def batches(
@@ -57,10 +84,10 @@ def batches(
     images: int | None = None,
     batch: int = 64,
 ) -> "Iterator[tuple[Tensor, Tensor]]":
-    """Images as a run's network takes them, with their class numbers. By default, all of its own test split."""
+    """Images as a run's network takes them, with their labels or masks. By default, all of its own test split."""
     from ..training import inference
-    from ..training.run import Run
+    from ..training.run import opened
 
-    opened = Run.open(run)
-    samples = inference.split_of(opened, data, data_dir, split)[1]
-    return inference.prepared(samples.some(images), opened.record.preprocessing, batch)
+    found = opened(run)
+    how, samples = inference.preprocessing_of(found), inference.split_of(found, data, data_dir, split)[1]
+    return inference.prepared(samples.some(images), how, batch)

@@ -7,7 +7,7 @@ from typing import Any
 import click
 
 from ..diagnostics import ArchError
-from . import experiment_commands, spec_commands, training_commands
+from . import experiment_commands, run_commands, spec_commands, training_commands
 
 
 class Commands(click.Group):
@@ -37,5 +37,10 @@ def main() -> None:
     """
 
 
-for command in (*spec_commands.COMMANDS, *training_commands.COMMANDS, *experiment_commands.COMMANDS):
+for command in (
+    *spec_commands.COMMANDS,
+    *training_commands.COMMANDS,
+    *run_commands.COMMANDS,
+    *experiment_commands.COMMANDS,
+):
     main.add_command(command)

@@ -101,7 +101,7 @@ def compare(runs: tuple[str, ...], form: str, output: Path | None) -> None:
 @runs_argument
 @click.option("-o", "--output", type=file_type, required=True, help="A .png, .svg or .pdf file.")
 @click.option("--x", default="epoch", show_default=True, metavar="NAME", help="parameters, macs, seconds or a setting.")
-@click.option("--y", metavar="NAME", help="Such as val_error or train_loss. [default: test_error]")
+@click.option("--y", metavar="NAME", help="Such as val_error or train_loss. [default: the test split's main figure]")
 def plot(runs: tuple[str, ...], output: Path, x: str, y: str | None) -> None:
     """Draw learning curves, or error against a cost or setting."""
     require_suffix(output, PLOT_FORMATS, "-o")

@@ -83,6 +83,7 @@ json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON."
 data_dir_option = click.option(
     "--data-dir", metavar="DIR", help="Where named data sets lie. [default: $ARCHDSL_DATA, then the user's cache]"
 )
+device_option = click.option("--device", metavar="D", help="cpu, cuda, cuda:N or mps. [default: the best there is]")
 split_option = click.option("--split", metavar="NAME", help="train, val or test. [default: test, if there is one]")
 file_type = click.Path(dir_okay=False, path_type=Path)
 
@@ -110,7 +111,9 @@ def training_options(command: Callable[..., None]) -> Callable[..., None]:
     option, count = click.option, click.IntRange(1)
     shared = [
         option(
-            "--data", metavar="NAME_OR_PATH", help="shapes, cifar10, cifar100, svhn, mnist, fashion-mnist or a folder."
+            "--data",
+            metavar="NAME_OR_PATH",
+            help="A folder, a CSV, shapes, shape-masks, cifar10, cifar100, svhn, mnist or fashion-mnist.",
         ),
         data_dir_option,
         option("--epochs", type=count, metavar="N", help="Replaces the recipe's. Its percentages follow."),
@@ -132,7 +135,12 @@ def training_options(command: Callable[..., None]) -> Callable[..., None]:
         ),
         option("--precision", default="auto", show_default=True, metavar="P", help="auto, float32, bf16 or fp16."),
         option("--optimize/--no-optimize", default=True, help="Train on the fast path, or the plain module."),
-        option("--pretrained", metavar="SOURCE", help="Start from a file, a run, torchvision:NAME or timm:NAME."),
+        option(
+            "--pretrained",
+            multiple=True,
+            metavar="[LABEL=]SOURCE",
+            help="A file, a run, torchvision:NAME or timm:NAME to start from. A label picks a part. Repeatable.",
+        ),
         option("--reset", multiple=True, metavar="NAME", help="A layer to leave out of --pretrained. Repeatable."),
         option("--tensorboard", is_flag=True, help="Also log to RUN/tensorboard."),
     ]

@@ -1,28 +1,23 @@
-"""The commands that train a network or use a trained one."""
+"""The commands that train, time or import a network."""
 
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import click
 from click.core import ParameterSource
 
-from ..support.files import PLOT_FORMATS
 from .options import (
     Choices,
     complete_spec,
-    data_dir_option,
+    device_option,
     file_type,
     json_option,
     spec_options,
-    split_option,
     training_options,
 )
-from .output import echo_json, require_suffix, show
+from .output import echo_json, show
 from .startup import load_torch
 
-device_option = click.option("--device", metavar="D", help="cpu, cuda, cuda:N or mps. [default: the best there is]")
-best_option = click.option("--best", is_flag=True, help="Use the weights that did best on validation, not the last.")
 # All else is settled when a run starts.
 RESUME_OPTIONS = ("resume", "data", "data_dir", "device")
 
@@ -35,7 +30,7 @@ RESUME_OPTIONS = ("resume", "data", "data_dir", "device")
 @click.option("--resume", metavar="RUN", help="Carry on exactly where this run stopped.")
 @spec_options
 def train(spec: str | None, data: str | None, resume: str | None, choices: Choices, **options: Any) -> None:
-    """Train a classifier, and write a run folder."""
+    """Train a network on classes, masks, tags or numbers, and write a run folder."""
     context = click.get_current_context()
     if resume:
         for parameter in context.command.params:
@@ -46,6 +41,7 @@ def train(spec: str | None, data: str | None, resume: str | None, choices: Choic
         raise click.UsageError("give a SPEC and --data (try --data shapes), or --resume RUN")
     load_torch()
     from .. import api
+    from ..runs.measures import MEASURES, headline
     from ..training.distributed import leads
     from ..training.stopping import Stopped
 
@@ -60,92 +56,9 @@ def train(spec: str | None, data: str | None, resume: str | None, choices: Choic
         raise SystemExit(128 + stop.number) from None
     last = run.metrics()[-1] if leads() else {}
     for split in ("val", "test"):
-        if f"{split}_accuracy" in last:
-            click.echo(f"{run.folder}: {split} accuracy {last[f'{split}_accuracy']:.2%} after epoch {last['epoch']}")
-
-
-@click.command("eval", epilog="Example: archdsl eval runs/expnet-1")
-@click.argument("run_folder", metavar="RUN")
-@click.option("--data", metavar="NAME_OR_PATH", help="Other images than the run's own.")
-@data_dir_option
-@split_option
-@click.option("--confusion", type=file_type, help="Where to draw the confusion matrix. [default: RUN/confusion.png]")
-@best_option
-@device_option
-@json_option
-def eval_(run_folder: str, confusion: Path | None, as_json: bool, **options: Any) -> None:
-    """Score a trained run: top-1, top-5 and each class."""
-    require_suffix(confusion, PLOT_FORMATS, "--confusion")
-    load_torch()
-    from ..emit.table import aligned
-    from ..plots.confusion import draw_confusion
-    from ..training.distributed import leads
-    from ..training.inference import evaluate
-    from ..training.run import Run
-
-    run = Run.open(run_folder)
-    split, scores = evaluate(run, **options)
-    if not leads():
-        return
-    per_class = scores.per_class(run.record.classes)
-    if as_json:
-        echo_json(
-            {"split": split, **{k: v for k, v in scores._asdict().items() if k != "pairs"}, "per_class": per_class}
-        )
-    else:
-        rows = [
-            [name, f"{own['samples']:,}", f"{own['accuracy']:.2%}"] for name, own in per_class.items() if own["samples"]
-        ]
-        click.echo(aligned([["Class", "Images", "Accuracy"], *rows], numeric=(1, 2)))
-        totals = f"top-1 {scores.accuracy:.2%}, top-5 {scores.top5_accuracy:.2%}, loss {scores.loss:.4f}"
-        click.echo(f"\n{scores.samples:,} images of the {split} split: {totals}")
-    with suppress(*() if confusion else (OSError,)):  # a run may be read-only
-        path = confusion or run.folder / "confusion.png"
-        draw_confusion(scores.pairs.numpy(), run.record.classes, path)
-        click.echo(f"wrote {path}", err=True)
-
-
-@click.command(epilog="Example: archdsl predict runs/resnet18-1 photo.jpg more_photos/")
-@click.argument("run_folder", metavar="RUN")
-@click.argument("images", metavar="IMAGE...", nargs=-1, required=True)
-@click.option(
-    "--top", type=click.IntRange(1), metavar="N", default=3, show_default=True, help="How many classes to show."
-)
-@best_option
-@device_option
-@json_option
-def predict(run_folder: str, as_json: bool, **options: Any) -> None:
-    """Classify image files, and the images in folders."""
-    load_torch()
-    from ..training import inference
-    from ..training.run import Run
-
-    results = inference.predict(Run.open(run_folder), **options)
-    if as_json:
-        echo_json(results)
-        return
-    for result in results:
-        guesses = ", ".join(f"{guess['class']} {guess['probability']:.1%}" for guess in result["predictions"])
-        click.echo(f"{click.format_filename(result['image'])}: {guesses}")
-
-
-@click.command(epilog="Example: archdsl export runs/expnet-1 -o expnet.onnx")
-@click.argument("spec", metavar="SPEC_OR_RUN", shell_complete=complete_spec)
-@click.option("-o", "--output", type=file_type, required=True, help="A .onnx or .pt2 file.")
-@spec_options
-def export(spec: str, output: Path, choices: Choices) -> None:
-    """Write a network for any batch size, checked against the module."""
-    load_torch()
-    from ..api.networks import program_and_model
-    from ..interop.export import export
-    from ..runs import is_run
-
-    program, model = program_and_model(spec, choices.expressions(), choices.network)
-    gap = export(model, {name: program.network.shapes[x].dims for name, x in program.network.inputs.items()}, output)
-    note = (
-        f"it takes images normalised as {Path(spec, 'run.json')} says" if is_run(spec) else "its weights are untrained"
-    )
-    click.echo(f"wrote {output} (relative error {gap:.0e}); {note}", err=True)
+        if measure := headline(last, split):
+            figure = f"{MEASURES[measure].title} {MEASURES[measure].text(last[f'{split}_{measure}'])}"
+            click.echo(f"{run.folder}: {split} {figure} after epoch {last['epoch']}")
 
 
 @click.command(epilog="Example: archdsl bench vgg16 --input 3x32x32 --set classes=10")
@@ -205,4 +118,4 @@ def import_(source: str, input_size: str | None, output: Path | None) -> None:
     show(from_module(model, shapes, name.title().replace("_", "") if name.islower() else name), output, is_spec=True)
 
 
-COMMANDS = (train, eval_, predict, export, bench, import_)
+COMMANDS = (train, bench, import_)

@@ -1,26 +1,42 @@
 """From what the user passes as `data` to a data set."""
 
 import os
-from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
-
-import numpy as np
 
 from ..diagnostics import error, suggest
 from ..runs import is_run
 from ..support.files import cache_folder
+from . import datasets
 from .downloads import READERS, read_official
 from .folders import SPLITS, images_in, read_folder
-from .samples import TEST, TRAIN, VALIDATION, DataSet, Entry, Samples
-from .shapes import shapes
+from .labels import read_labels
+from .pairs import has_masks, read_pairs
+from .samples import CLASSIFICATION, DataSet
+from .shapes import shape_masks, shapes
 
-NAMES = ("shapes", *READERS)
+GENERATED = {"shapes": shapes, "shape-masks": shape_masks}
+NAMES = (*GENERATED, *READERS)
+TABLES = (".csv", ".tsv", ".txt")
+AUTO = "auto"
+
+
+def is_place(data: Any) -> bool:
+    """Whether `data` is a name or a path, and not torch Datasets."""
+    return isinstance(data, str | os.PathLike)
 
 
 def name_of(data: Any) -> str:
     """The name that picks a recipe."""
-    return Path(os.path.abspath(data)).name if isinstance(data, str | os.PathLike) else "dataset"
+    return Path(os.path.abspath(data)).name if is_place(data) else datasets.NAME
+
+
+def place_of(data: Any, found: DataSet) -> str | None:
+    """What opens the data set again, from any working directory."""
+    if isinstance(data, str) and data in NAMES:
+        return data
+    return str(found.table or found.root) if found.root else None
 
 
 def _home(data_dir: str | os.PathLike[str] | None) -> Path:
@@ -38,48 +54,43 @@ def require_one_meaning(data: Any, data_dir: str | os.PathLike[str] | None) -> N
         raise error("data", f"{data} is both a data set's name and a folder of images here", hint=hint)
 
 
-def open_data(data: Any, data_dir: str | os.PathLike[str] | None = None, splits: tuple[str, ...] = ()) -> DataSet:
-    """`data` is a name, a folder, or torch Datasets. `splits` names any that are read only on request."""
-    if not isinstance(data, str | os.PathLike):
-        return _from_datasets(data)
-    home = _home(data_dir)
-    if data == "shapes":
-        return shapes()
+def open_data(
+    data: Any,
+    data_dir: str | os.PathLike[str] | None = None,
+    splits: tuple[str, ...] = (),
+    task: str = AUTO,
+    targets: tuple[str, ...] = (),
+) -> DataSet:
+    """`data` is a name, a folder, a table, or torch Datasets.
+
+    `splits` names any that are read only on request, and `targets` the columns of a table that hold the labels.
+    """
+    if is_place(data):
+        found = _open_place(data, _home(data_dir), splits, task, targets)
+    else:
+        found = datasets.read_datasets(data, CLASSIFICATION if task == AUTO else task)
+    if task not in (AUTO, found.task):
+        raise error("data", f"the task is {task}, but {found.name} is laid out for {found.task}")
+    if targets and not found.table:
+        return replace(found, warnings=(*found.warnings, f"targets picks columns, but {found.name} is no table"))
+    return found
+
+
+def _open_place(data: Any, home: Path, splits: tuple[str, ...], task: str, targets: tuple[str, ...]) -> DataSet:
+    if data in GENERATED:
+        return GENERATED[data]()
     if data in READERS:
         is_images = any((home / data / split).is_dir() for split in SPLITS)
         return read_folder(home / data, str(data)) if is_images else read_official(str(data), home, splits)
-    for folder in (Path(data).expanduser(), home / data):
-        if folder.is_dir():
-            return read_folder(folder.absolute(), name_of(data))
+    for path in (Path(data).expanduser().absolute(), home / data):
+        if path.is_dir():
+            # Two classes may be called images and masks.
+            is_paired = task != CLASSIFICATION and has_masks(path)
+            return (read_pairs if is_paired else read_folder)(path, name_of(data))
+        if path.is_file() and path.suffix.lower() in TABLES:
+            return read_labels(path, None if task == AUTO else task, targets)
     if Path(data).is_file():
-        raise error("data", f"{data} is a file, but a data set is a folder of class folders", hint="unpack it first")
+        hint = "save it as CSV" if Path(data).suffix.lower() in (".xlsx", ".xls", ".ods") else "unpack it first"
+        raise error("data", f"{data} is a file, but a data set is a folder or a .csv of labels", hint=hint)
     local = [path.name for path in home.iterdir() if path.is_dir()] if home.is_dir() else []
     raise error("data", f"there is no data set or folder {str(data)!r}", hint=suggest(str(data), [*NAMES, *local]))
-
-
-def _from_datasets(data: Any) -> DataSet:
-    if isinstance(data, tuple) and len(data) in (2, 3):
-        data = dict(zip((TRAIN, TEST) if len(data) == 2 else (TRAIN, VALIDATION, TEST), data, strict=True))
-    datasets = data if isinstance(data, Mapping) else {TRAIN: data}
-    splits = {}
-    for name, dataset in datasets.items():
-        if name not in SPLITS:
-            raise error(
-                "data", f"{name!r} is not the name of a split", hint=suggest(str(name), (TRAIN, VALIDATION, TEST))
-            )
-        try:
-            is_plain = getattr(dataset, "target_transform", None) is None
-            labels = getattr(dataset, "targets", None) if is_plain else None
-            if labels is None or len(labels) != len(dataset):
-                labels = [int(dataset[position][1]) for position in range(len(dataset))]
-            if min(labels) < 0:
-                raise ValueError("a label is negative")
-        except (TypeError, ValueError, IndexError, KeyError) as problem:
-            message = f"the {name} data must be a Dataset of (image, class number) pairs with a length: {problem}"
-            raise error("data", message) from None
-        splits[SPLITS[name]] = Samples(
-            [Entry(dataset, i) for i in range(len(labels))], np.asarray(labels).astype(np.int64)
-        )
-    count = max(int(samples.labels.max()) for samples in splits.values()) + 1
-    names = list(map(str, getattr(next(iter(datasets.values())), "classes", ())))
-    return DataSet(name_of(data), names if len(names) >= count else list(map(str, range(count))), splits)

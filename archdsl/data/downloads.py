@@ -1,8 +1,5 @@
 """The data sets that torchvision downloads and reads."""
 
-import socket
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +8,7 @@ from filelock import FileLock
 
 from ..diagnostics import error
 from ..support.extras import require
+from ..support.sockets import timing_out
 from .samples import TEST, TRAIN, DataSet, Samples
 
 READERS = {
@@ -20,18 +18,6 @@ READERS = {
     "mnist": "MNIST",
     "fashion-mnist": "FashionMNIST",
 }
-TIMEOUT_SECONDS = 30
-
-
-@contextmanager
-def timing_out() -> Iterator[None]:
-    """torchvision's downloads set no timeout of their own, and would hang for ever."""
-    before = socket.getdefaulttimeout()
-    socket.setdefaulttimeout(TIMEOUT_SECONDS)
-    try:
-        yield
-    finally:
-        socket.setdefaulttimeout(before)
 
 
 def _files(reader: Any, split: str, folder: Path) -> str:

@@ -1,13 +1,14 @@
-"""`shapes`: a generated data set, in which colour, position, size and angle say nothing of the class."""
+"""Generated data sets, in which colour, position, size and angle say nothing of the class."""
 
 from collections.abc import Callable
 
 import numpy as np
 
-from .samples import TEST, TRAIN, DataSet, Samples
+from .samples import SEGMENTATION, TEST, TRAIN, DataSet, Samples
 
 SIDE = 32
 COUNTS = {TRAIN: 6000, TEST: 1200}
+SCENE_COUNTS = {TRAIN: 600, TEST: 120}
 
 # How far a point lies outside each figure, whose radius is about 1.
 FIGURES: dict[str, Callable[[np.ndarray, np.ndarray], np.ndarray]] = {
@@ -20,7 +21,9 @@ FIGURES: dict[str, Callable[[np.ndarray, np.ndarray], np.ndarray]] = {
 }
 
 
-def _draw(count: int, random: np.random.Generator) -> Samples:
+def _draw(count: int, random: np.random.Generator) -> tuple[Samples, np.ndarray]:
+    """Images of one figure each, and which pixels it covers."""
+
     def uniform(low: float, high: float, channels: int = 1) -> np.ndarray:
         return random.uniform(low, high, (count, 1, 1, channels)).astype(np.float32)
 
@@ -35,9 +38,28 @@ def _draw(count: int, random: np.random.Generator) -> Samples:
     background, colour = uniform(0, 0.45, 3), uniform(0.5, 1, 3)
     image = background + (colour - background) * np.clip(0.5 - outside * radius, 0, 1)
     noise = random.integers(-12, 13, image.shape, dtype=np.int8)
-    return Samples((image * 255 + noise).clip(0, 255).astype(np.uint8), labels)
+    return Samples((image * 255 + noise).clip(0, 255).astype(np.uint8), labels), outside[..., 0] < 0
 
 
 def shapes() -> DataSet:
     random = np.random.default_rng(0)
-    return DataSet("shapes", list(FIGURES), {split: _draw(count, random) for split, count in COUNTS.items()})
+    return DataSet("shapes", list(FIGURES), {split: _draw(count, random)[0] for split, count in COUNTS.items()})
+
+
+def _scenes(count: int, random: np.random.Generator) -> Samples:
+    figures, covered = _draw(4 * count, random)
+    order = random.permutation(4 * count)
+
+    def two_by_two(maps: np.ndarray) -> np.ndarray:
+        return maps[order].reshape(count, 2, 2, SIDE, SIDE, -1).swapaxes(2, 3).reshape(count, 2 * SIDE, 2 * SIDE, -1)
+
+    masks = two_by_two(covered * (figures.labels[:, None, None] + 1))[..., 0].astype(np.uint8)
+    pixels = np.stack([np.bincount(mask.ravel(), minlength=len(FIGURES) + 1) for mask in masks])
+    return Samples(two_by_two(figures.items), pixels, masks)
+
+
+def shape_masks() -> DataSet:
+    """Four figures in each image, with a mask of their classes."""
+    random = np.random.default_rng(0)
+    splits = {split: _scenes(count, random) for split, count in SCENE_COUNTS.items()}
+    return DataSet("shape-masks", ["background", *FIGURES], splits, task=SEGMENTATION)

@@ -1,73 +1,53 @@
 """Decoded images by the batch: from one tensor on the device if they fit, else streamed by worker threads."""
 
-import os
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
-from typing import Any, TypeVar
+from collections.abc import Iterator, Sequence
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..ir.recipe import Fit
-from .images import Header, decode, header_of
+from ..ir.recipe import Preprocessing
+from .images import decode, pixel_type
 from .samples import Entry, Samples
+from .threads import CHUNK, in_order
 from .transfer import copied_ahead
-
-T = TypeVar("T")
 
 RESIDENT_BYTES = 2 * 2**30
 # Files beyond this are decoded as the first epoch goes, so that training needn't wait for them.
 EAGER_FILE_BYTES = 2**29
-WORKERS = min(16, os.cpu_count() or 1)
 STATISTICS_SAMPLE = 1000
-CHUNK = 256
 
 
-def in_order(work: Callable[[Any], T], tasks: Iterable[Any]) -> Iterator[T]:
-    """`map` on worker threads, only a few tasks ahead. Pillow lets go of the GIL while it decodes."""
-    with ThreadPoolExecutor(WORKERS) as pool:
-        pending: deque[Any] = deque()
-        for task in tasks:
-            pending.append(pool.submit(work, task))
-            if len(pending) > WORKERS:
-                yield pending.popleft().result()
-        while pending:
-            yield pending.popleft().result()
+class Batches(Protocol):
+    """What the trainer needs of a split."""
 
+    samples: Samples
 
-def survey(splits: Iterable[Samples]) -> set[Header]:
-    """The shapes of the images. It reads every file's header, and raises on a broken one."""
-    found: set[Header] = set()
-    for samples in splits:
-        items = samples.items if isinstance(samples.items[0], Path) else samples.items[:CHUNK]
-        found.update(map(header_of, items))
-    return found
+    def __len__(self) -> int: ...
+
+    def batches(self, batches: Sequence[Tensor], seed: Sequence[int] = ()) -> Iterator[tuple[Any, Any]]:
+        """The inputs and the targets at each tensor of indices. `seed` decides where any crops lie."""
 
 
 class Store:
-    def __init__(
-        self, samples: Samples, shape: tuple[int, int, int], fit: Fit, device: torch.device, keeps: bool = True
-    ) -> None:
+    def __init__(self, samples: Samples, how: Preprocessing, device: torch.device, keeps: bool = True) -> None:
         """Without `keeps`, the images will be read only once, so none are held."""
-        self.samples, self.shape, self.fit, self.device = samples, shape, fit, device
-        self.labels = torch.from_numpy(samples.labels).long().to(device)
+        self.samples, self.how, self.device = samples, how, device
+        labels = torch.from_numpy(samples.labels)
+        self.labels = (labels.long() if labels.dim() == 1 else labels.float()).to(device)
         self.images: Tensor | None = None
         self.missing = torch.ones(len(samples), dtype=torch.bool)
-        items, (channels, height, width) = samples.items, shape
+        items, (channels, height, width), dtype = samples.items, how.input, pixel_type(how)
         room = torch.cuda.mem_get_info(device)[0] // 3 if device.type == "cuda" else RESIDENT_BYTES
-        if (
-            isinstance(items, np.ndarray)
-            and items.shape[1:] == (height, width, channels)
-            and getattr(fit, "fraction", 1) == 1
-        ):
+        is_array = isinstance(items, np.ndarray) and not how.range
+        if is_array and items.shape[1:] == (height, width, channels) and getattr(how.fit, "fraction", 1) == 1:
             self.images = torch.from_numpy(items).to(device if items.nbytes <= room else "cpu")
             self.missing[:] = False
         # A Dataset may augment its images, so they are never kept.
-        elif keeps and not isinstance(items[0], Entry) and len(items) * channels * height * width <= room:
-            self.images = torch.empty((len(items), height, width, channels), dtype=torch.uint8, device=device)
+        elif keeps and not isinstance(items[0], Entry) and len(items) * np.prod(how.input) * dtype.itemsize <= room:
+            self.images = torch.empty((len(items), height, width, channels), dtype=dtype, device=device)
             if isinstance(items, np.ndarray) or sum(path.stat().st_size for path in items) <= EAGER_FILE_BYTES:
                 deque(self.batches(torch.arange(len(items)).split(CHUNK)), maxlen=0)
 
@@ -76,9 +56,9 @@ class Store:
 
     def _decoded(self, indices: Tensor) -> Tensor:
         items = self.samples.items
-        return torch.from_numpy(np.stack([decode(items[index], self.shape, self.fit) for index in indices.tolist()]))
+        return torch.from_numpy(np.stack([decode(items[index], self.how) for index in indices.tolist()]))
 
-    def batches(self, batches: Sequence[Tensor]) -> Iterator[tuple[Tensor, Tensor]]:
+    def batches(self, batches: Sequence[Tensor], seed: Sequence[int] = ()) -> Iterator[tuple[Tensor, Tensor]]:
         """The images, as (image, row, column, channel), and the labels at each tensor of indices."""
         if not batches:
             return
@@ -99,14 +79,22 @@ class Store:
                 self.missing[batch] = False
             yield images, self.labels[indices]
 
-    def statistics(self) -> tuple[list[float], list[float]]:
-        """Each channel's mean and standard deviation, with uint8 scaled to 1; of an even sample if streamed."""
-        count = min(len(self), STATISTICS_SAMPLE) if self.missing.any() else len(self)
-        sums, values = torch.zeros(2, self.shape[0], dtype=torch.float64), 0
-        indices = torch.arange(count) * len(self) // count
-        for images, _ in self.batches(indices.split(max(1, 2**20 // (self.shape[1] * self.shape[2])))):
-            rows = (images / 255 if images.dtype == torch.uint8 else images).flatten(0, 1)
-            sums += torch.stack([rows.sum(0), rows.square().sum(0)]).cpu().double().sum(1)
-            values += rows.shape[0] * rows.shape[1]
-        mean, mean_square = sums / values
-        return mean.tolist(), (mean_square - mean.square()).clamp(min=1e-6).sqrt().tolist()
+
+def statistics(store: Batches, how: Preprocessing) -> tuple[list[float], list[float]]:
+    """Each channel's mean and standard deviation, with uint8 scaled to 1; of an even sample if streamed."""
+    is_resident = isinstance(store, Store) and not store.missing.any()
+    count = len(store) if is_resident else min(len(store), STATISTICS_SAMPLE)
+    sums, values, origin = torch.zeros(2, how.input[0], dtype=torch.float64), 0, None
+    indices = torch.arange(count) * len(store) // count
+    for images, _ in store.batches(indices.split(max(1, 2**20 // (how.input[1] * how.input[2])))):
+        rows = (images / 255 if images.dtype == torch.uint8 else images).flatten(0, 1)
+        # Measured from near the mean, a narrow band of large values keeps its variance in float32.
+        origin = rows.mean((0, 1)) if origin is None else origin
+        rows = rows - origin
+        sums += torch.stack([rows.sum(0), rows.square().sum(0)]).cpu().double().sum(1)
+        values += rows.shape[0] * rows.shape[1]
+    assert origin is not None
+    offset, mean_square = sums / values
+    mean, std = origin.cpu() + offset, (mean_square - offset.square()).clamp(min=0).sqrt()
+    # A channel with one value has nothing to scale.
+    return mean.tolist(), torch.where(std > 1e-6 * mean.abs(), std, 1.0).tolist()

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from ..diagnostics import ArchError, Diagnostic, Source, Span, error, suggest
 from ..ir import Network, Shape
-from ..ir.recipe import PARTS, Recipe
+from ..ir.recipe import PARTS, TEXT_SETTINGS, Recipe
 from ..ops.code import HELPERS, RESERVED, is_plain_name
 from ..support.garbage import uncollected
 from ..syntax import parse_expression
@@ -209,7 +209,7 @@ class _Elaboration:
             if name.startswith(RECIPE_PREFIX):
                 path = name.split(".")[1:]
                 with listing_choices(path[-1]):
-                    given = self._override(name, value, scope, path[-1] in ("normalize", "interpolation"))
+                    given = self._override(name, value, scope, path[-1] in TEXT_SETTINGS)
                 recipe, self.given_settings[".".join(path)] = with_setting(recipe, path, *given), given
         return recipe
 

@@ -8,8 +8,7 @@ from ..diagnostics import error
 from ..emit.table import aligned, csv_table, duration, html_table, latex_table, markdown_table
 from ..runs.comparison import EPOCHS, Spread, Variant, variants_of
 from ..runs.folder import RunFolder
-
-MEASURES = {"train_loss": "Train loss", "val_error": "Val error %", "test_error": "Test error %"}
+from ..runs.measures import MEASURES, headline
 
 
 class Comparison:
@@ -21,31 +20,40 @@ class Comparison:
         if not self.variants:
             hint = f"carry on with: archdsl train --resume {runs[0].folder}" if runs else None
             raise error("run", "there is no finished run to compare", hint=hint)
-        self.measures = [name for name in MEASURES if any(variant.result(name) for variant in self.variants)]
+        held_out = [
+            f"{split}_{name}"
+            for variant in self.variants
+            for split in ("val", "test")
+            if (name := headline(variant.histories[0][1][-1], split))
+        ]
+        names = sorted({"train_loss", *(name.replace("_accuracy", "_error") for name in held_out)})
+        self.measures = sorted(names, key=lambda name: ("train", "val", "test").index(name.partition("_")[0]))
 
     @property
     def rows(self) -> list[dict[str, Any]]:
-        """Errors are from 0 to 1, and `sd` is None for one seed."""
+        """Shares are from 0 to 1, and `sd` is None for one seed."""
         return [
             {"settings": variant.labels, "runs": [str(run.folder) for run in variant.runs], **self._figures(variant)}
             for variant in self.variants
         ]
 
     def _figures(self, variant: Variant) -> dict[str, Any]:
-        report = variant.design.report
+        design = variant.design
         figures: dict[str, Any] = {"epochs": variant.runs[0].record.recipe.epochs, "seeds": len(variant.seeds)}
         for name in self.measures:
             figures[name], figures[f"{name}_sd"] = variant.result(name) or (None, None)
-        return figures | {"parameters": report.parameters, "macs": report.macs, "seconds": variant.seconds}
+        return figures | {"parameters": design.parameters, "macs": design.macs, "seconds": variant.seconds}
 
     def _cells(self) -> tuple[list[list[str]], range]:
         """The rows of text, and which columns hold figures."""
         names = [name for name in self.variants[0].labels if name != EPOCHS]
-        rows = [[*names, "Epochs", "Seeds", *map(MEASURES.__getitem__, self.measures), "Parameters", "MACs", "Time"]]
+        rows = [[*names, "Epochs", "Seeds", *map(_title, self.measures), "Parameters", "MACs", "Time"]]
         for variant in self.variants:
             figures = self._figures(variant)
-            results = (_spread_text(variant.result(name), name.endswith("error")) for name in self.measures)
-            counts = [f"{figures[name]:,}" for name in ("epochs", "seeds", "parameters", "macs")]
+            results = (_spread_text(variant.result(name), name) for name in self.measures)
+            counts = [
+                "" if figures[n] is None else f"{figures[n]:,}" for n in ("epochs", "seeds", "parameters", "macs")
+            ]
             labels = (variant.labels[name] for name in names)
             rows.append([*labels, *counts[:2], *results, *counts[2:], duration(variant.seconds)])
         return rows, range(len(names), len(rows[0]))
@@ -69,6 +77,12 @@ class Comparison:
         return html_table(*self._cells())
 
 
-def _spread_text(spread: Spread | None, as_percent: bool) -> str:
-    numbers = (number for number in spread or () if number is not None)
-    return " ± ".join(f"{100 * number:.2f}" if as_percent else f"{number:.3f}" for number in numbers)
+def _title(name: str) -> str:
+    split, _, quantity = name.partition("_")
+    measure = MEASURES[quantity]
+    return f"{split.title()} {measure.title}{' %' if measure.is_share else ''}"
+
+
+def _spread_text(spread: Spread | None, name: str) -> str:
+    measure = MEASURES[name.partition("_")[2]]
+    return " ± ".join(measure.text(number).removesuffix("%") for number in spread or () if number is not None)

@@ -11,14 +11,15 @@ from ..plots.curves import draw_curves
 from ..plots.figures import colour_of, drawing, legend_below
 from ..runs import RunFolder
 from ..runs.comparison import DATA, NETWORK, Variant, variants_of
+from ..runs.measures import MEASURES
 from .compare import Comparison
 
-COSTS: dict[str, Callable[[Variant], float]] = {
-    "parameters": lambda variant: variant.design.report.parameters,
-    "macs": lambda variant: variant.design.report.macs,
+COSTS: dict[str, Callable[[Variant], float | None]] = {
+    "parameters": lambda variant: variant.design.parameters,
+    "macs": lambda variant: variant.design.macs,
     "seconds": lambda variant: variant.seconds,
 }
-RESULTS = [f"{split}_{quantity}" for quantity in ("error", "loss") for split in ("test", "val", "train")]
+RESULTS = [f"{split}_{quantity}" for quantity in MEASURES for split in ("test", "val", "train")]
 LOG_RANGE = 20  # values that span this factor get a logarithmic axis
 
 
@@ -44,6 +45,7 @@ def _name(labels: Mapping[str, str]) -> str:
 
 def _draw_results(variants: list[Variant], path: str | PathLike[str], x: str, y: str | None) -> None:
     known = [name for name in RESULTS if any(variant.result(name) for variant in variants)]
+    known.sort(key=lambda name: name.startswith("train"))
     if (y := y or known[0]) not in known:
         raise error("argument", f"these runs have no result {y!r}", hint=suggest(y, known))
     variants = [variant for variant in variants if variant.result(y)]
@@ -73,7 +75,7 @@ def _draw_results(variants: list[Variant], path: str | PathLike[str], x: str, y:
             axes.xaxis.set_major_formatter(EngFormatter(sep=""))
         elif is_numeric:
             axes.set_xticks(sorted(set(places)))
-        if y.endswith("error"):
+        if MEASURES[y.partition("_")[2]].is_share:
             axes.yaxis.set_major_formatter(PercentFormatter(1))
         axes.set(xlabel=x, ylabel=y.replace("_", " "))
         axes.margins(x=0.2)
@@ -84,7 +86,9 @@ def _draw_results(variants: list[Variant], path: str | PathLike[str], x: str, y:
 def _places(variants: list[Variant], x: str) -> list[Any]:
     """Numbers if every variant has one, and otherwise text."""
     if x in COSTS:
-        return list(map(COSTS[x], variants))
+        if None in (costs := list(map(COSTS[x], variants))):
+            raise error("argument", f"the {x} of a run of a Python module are not known")
+        return costs
     settings = [variant.settings() for variant in variants]
     if not any(x in own for own in settings):
         hint = suggest(x, ["epoch", *COSTS, *variants[0].labels])
@@ -100,6 +104,6 @@ def _sizing_setting(variants: list[Variant], cost: str) -> str:
         name
         for name in variants[0].labels
         if name not in (NETWORK, DATA)
-        and (cost == "seconds" or any(name in variant.design.program.arguments for variant in variants))
+        and (cost == "seconds" or any(name in variant.design.arguments for variant in variants))
     ]
     return max(names, key=lambda name: len({variant.labels[name] for variant in variants}), default="")

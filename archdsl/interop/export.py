@@ -1,8 +1,9 @@
 """Writing a network as ONNX or as a PyTorch exported program."""
 
+import json
 import logging
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,8 +20,17 @@ from ..support.files import replacing
 TOLERANCE = 1e-3
 
 
-def export(model: nn.Module, shapes: dict[str, tuple[int, ...]], path: Path) -> float:
-    """Write `model` for any batch size, and return the relative error of the file's outputs against its own."""
+def export(
+    model: nn.Module,
+    shapes: dict[str, tuple[int, ...]],
+    path: Path,
+    about: Mapping[str, Any] | None = None,
+    example: Callable[[Tensor], Tensor] = lambda noise: noise,
+) -> float:
+    """Write `model` for any batch size, and return the relative error of the file's outputs against its own.
+
+    The file carries each value of `about` as JSON. `example` makes an input of normal noise.
+    """
     write = {".onnx": _onnx, ".pt2": _program}.get(path.suffix.lower())
     if write is None:
         raise error("export", f"can't export to {path.name}: the file must end in .onnx or .pt2")
@@ -28,12 +38,12 @@ def export(model: nn.Module, shapes: dict[str, tuple[int, ...]], path: Path) -> 
     random = torch.Generator().manual_seed(0)
 
     def inputs(batch: int) -> dict[str, Tensor]:
-        return {name: torch.randn(batch, *shape, generator=random) for name, shape in shapes.items()}
+        return {name: example(torch.randn(batch, *shape, generator=random)) for name, shape in shapes.items()}
 
     path.parent.mkdir(parents=True, exist_ok=True)
     with replacing(path) as scratch:
         # With one sample the batch size would be fixed at 1.
-        exported = write(model, inputs(2), scratch)
+        exported = write(model, inputs(2), scratch, {key: json.dumps(value) for key, value in (about or {}).items()})
         gap = 0.0
         for batch in (1, 3):
             sample = inputs(batch).values()
@@ -54,14 +64,15 @@ def _any_batch(example: dict[str, Tensor]) -> tuple[dict[int, Any], ...]:
     return ({0: torch.export.Dim("batch")},) * len(example)
 
 
-def _program(model: nn.Module, example: dict[str, Tensor], path: Path) -> Callable[..., Any]:
+def _program(model: nn.Module, example: dict[str, Tensor], path: Path, about: dict[str, str]) -> Callable[..., Any]:
     with path.open("wb") as file:
-        torch.export.save(torch.export.export(model, (*example.values(),), dynamic_shapes=_any_batch(example)), file)
+        program = torch.export.export(model, (*example.values(),), dynamic_shapes=_any_batch(example))
+        torch.export.save(program, file, extra_files=about)
     with path.open("rb") as file:
         return torch.export.load(file).module()
 
 
-def _onnx(model: nn.Module, example: dict[str, Tensor], path: Path) -> Callable[..., Any]:
+def _onnx(model: nn.Module, example: dict[str, Tensor], path: Path, about: dict[str, str]) -> Callable[..., Any]:
     require("onnxscript", "onnx", "exporting to ONNX")
     runtime = require("onnxruntime", "onnx", "exporting to ONNX")
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
@@ -73,6 +84,7 @@ def _onnx(model: nn.Module, example: dict[str, Tensor], path: Path) -> Callable[
             model, (*example.values(),), **names, dynamic_shapes=_any_batch(example), verbose=False
         )
     assert program
+    program.model.metadata_props.update(about)
     path.write_bytes(program.model_proto.SerializeToString())
     session = runtime.InferenceSession(str(path), providers=["CPUExecutionProvider"])
 

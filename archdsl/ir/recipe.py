@@ -11,6 +11,7 @@ Positive = Annotated[StrictFloat, Field(gt=0)]
 NonNegative = Annotated[StrictFloat, Field(ge=0)]
 Fraction = Annotated[StrictFloat, Field(ge=0, le=1)]
 Share = Annotated[StrictFloat, Field(gt=0, le=1)]
+Zoom = Annotated[StrictFloat, Field(gt=0, le=2)]  # above 1, a border is added
 Interpolation = Literal["nearest", "bilinear", "bicubic"]
 Decay = Annotated[StrictFloat, Field(ge=0, lt=1)]
 # A whole number counts epochs or pixels. A fraction is of the run, or of the image side.
@@ -88,13 +89,26 @@ class RandomResizedCrop(Frozen):
 
 class CenterCrop(Frozen):
     kind: Literal["center_crop"] = "center_crop"
-    fraction: Share = 1.0
+    fraction: Zoom = 1.0
     interpolation: Interpolation = "bilinear"
 
 
 class Stretch(Frozen):
     kind: Literal["stretch"] = "stretch"
     interpolation: Interpolation = "bilinear"
+    fraction: Share = 1.0
+
+
+class Letterbox(Frozen):
+    kind: Literal["letterbox"] = "letterbox"
+    fraction: Zoom = 1.0
+    interpolation: Interpolation = "bilinear"
+    fill: Annotated[tuple[Fraction, ...], Field(min_length=1)] = (0.0,)
+
+
+class Tiles(Frozen):
+    kind: Literal["tiles"] = "tiles"
+    overlap: Annotated[StrictFloat, Field(ge=0, le=0.75)] = 0.25
 
 
 class Statistics(Frozen):
@@ -103,15 +117,50 @@ class Statistics(Frozen):
     std: tuple[Positive, ...]
 
 
+class CrossEntropy(Frozen):
+    kind: Literal["cross_entropy"] = "cross_entropy"
+
+
+class Bce(Frozen):
+    kind: Literal["bce"] = "bce"
+
+
+class Focal(Frozen):
+    kind: Literal["focal"] = "focal"
+    gamma: NonNegative = 2.0
+
+
+class Dice(Frozen):
+    kind: Literal["dice"] = "dice"
+    cross_entropy: NonNegative = 0.0  # the weight with which that loss is added
+
+
+class Mse(Frozen):
+    kind: Literal["mse"] = "mse"
+
+
+class Mae(Frozen):
+    kind: Literal["mae"] = "mae"
+
+
+class Huber(Frozen):
+    kind: Literal["huber"] = "huber"
+    delta: Positive = 1.0
+
+
 Optimizer = Sgd | AdamW
 Schedule = Constant | Steps | Cosine | OneCycle
 Augmentation = Flip | Translate | Cutout | Mixup | RandomResizedCrop
-Fit = CenterCrop | Stretch
+Fit = CenterCrop | Stretch | Letterbox | Tiles
+Loss = CrossEntropy | Bce | Focal | Dice | Mse | Mae | Huber
 
 PARTS: dict[str, type[Frozen]] = {
-    part.model_fields["kind"].default: part for part in get_args(Optimizer | Schedule | Augmentation | Fit | Statistics)
+    part.model_fields["kind"].default: part
+    for part in get_args(Optimizer | Schedule | Augmentation | Fit | Statistics | Loss)
 }
 _BY_KIND = Field(discriminator="kind")
+# A bare word is text for these, since a shell takes the quotes off `--set train.task='regression'`.
+TEXT_SETTINGS = ("normalize", "interpolation", "task", "class_weights", "sampling")
 
 
 class Recipe(Frozen):
@@ -133,6 +182,13 @@ class Recipe(Frozen):
     augment: tuple[Annotated[Augmentation, _BY_KIND], ...] = ()
     test_flip: StrictBool = False
     score_every: Count = 1
+    task: Literal["auto", "classification", "segmentation", "multilabel", "regression"] = "auto"
+    targets: tuple[str, ...] = ()
+    loss: Annotated[Loss, _BY_KIND] | None = None
+    class_weights: Literal["equal", "balanced", "sqrt"] | dict[str, NonNegative] = "equal"
+    sampling: Literal["shuffle", "balanced"] = "shuffle"
+    patience: Count | None = None
+    pretrained: str | dict[str, str] | None = None
 
     def images_at_once(self, processes: int = 1) -> int:
         """The most that one forward pass of one process takes."""
@@ -146,3 +202,7 @@ class Preprocessing(Frozen):
     fit: Fit
     mean: tuple[float, ...] = (0.0,)  # of values from 0 to 1
     std: tuple[float, ...] = (1.0,)
+    # For images of more than 8 bits: the values that become 0 and 1. Without it, pixels have 8 bits.
+    range: tuple[float, float] | None = None
+    # Runs of format 1 brought every deeper image to 8 bits, whatever that lost.
+    coarse: bool = False

@@ -11,12 +11,13 @@ from .figures import drawing
 NAMED_CLASSES, NUMBERED_CLASSES, DRAWN_CLASSES = 100, 20, 1000
 
 
-def draw_confusion(pairs: np.ndarray, classes: Sequence[str], path: Path) -> None:
-    """`pairs` has a row of true classes and a row of predicted ones."""
+def draw_confusion(cells: np.ndarray, classes: Sequence[str], path: Path) -> None:
+    """`cells` has a row of true classes, a row of predicted ones, and a row of how often each pair occurs."""
     count = min(len(classes), DRAWN_CLASSES)
     # A network may have more outputs than there are classes.
-    true, predicted = pairs[:, pairs[1] < len(classes)] * count // len(classes)
-    matrix = np.bincount(true * count + predicted, minlength=count * count).reshape(count, count)
+    cells = cells[:, cells[1] < len(classes)]
+    true, predicted = cells[:2] * count // len(classes)
+    matrix = np.bincount(true * count + predicted, cells[2], count * count).reshape(count, count)
     shares = matrix / matrix.sum(1, keepdims=True).clip(min=1)
     side = min(16, 4 + 0.2 * count)
     with drawing(path, side + 1, side) as figure:
@@ -28,4 +29,6 @@ def draw_confusion(pairs: np.ndarray, classes: Sequence[str], path: Path) -> Non
             axes.set_yticks(range(count), classes, fontsize=8)
         for row, column in np.argwhere(matrix) if count <= NUMBERED_CLASSES else ():
             colour = "white" if shares[row, column] > 0.5 else "black"
-            axes.text(column, row, str(matrix[row, column]), ha="center", va="center", fontsize=8, color=colour)
+            # Counts of pixels are too long to fit.
+            text = f"{matrix[row, column]:.0f}" if matrix.max() < 10_000 else f"{shares[row, column]:.0%}"
+            axes.text(column, row, text, ha="center", va="center", fontsize=8, color=colour)

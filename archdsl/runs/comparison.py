@@ -10,16 +10,15 @@ from typing import Any, NamedTuple
 
 from ..analysis import Report
 from ..diagnostics import error
-from ..elaborate import Program
 from ..elaborate.program import RECIPE_PREFIX
 from ..elaborate.values import show
-from ..emit.pytorch import pytorch_source
 from ..ir import dims_text
 from ..ir.frozen import Frozen
 from .folder import RunFolder, runs_in
+from .identity import identity, network_digest
 
 NETWORK, DATA, EPOCHS = "network", "data", "train.epochs"
-OPTIONS = ("pretrained", "precision", "optimize")
+OPTIONS = ("pretrained", "reset", "precision", "optimize")
 WHOLE = 10_000  # a length at which `show` cuts no setting short
 
 History = list[dict[str, float]]
@@ -43,9 +42,10 @@ class Spread(NamedTuple):
 class Design(NamedTuple):
     """A network, whatever the spec's comments and layout."""
 
-    program: Program
-    source: str
-    report: Report
+    digest: str
+    arguments: dict[str, Any]
+    parameters: int
+    macs: int | None  # not known of a Python module
 
 
 class Designs:
@@ -56,12 +56,17 @@ class Designs:
 
     def of(self, run: RunFolder) -> Design:
         record = run.record
+        if record.module:
+            return Design("", {}, record.module.parameters, None)
         files = sorted({record.spec, *(target for _, _, target in record.imports)})
         texts = tuple((run.folder / file).read_bytes() for file in files)
-        key = texts, record.network, *run.parameters().items(), record.preprocessing.input, len(record.classes)
+        key = texts, record.network, *run.parameters().items(), str(record.input), len(record.classes)
         if key not in self._known:
             program = run.program()
-            self._known[key] = Design(program, pytorch_source(program.network), Report(program.network))
+            report = Report(program.network)
+            self._known[key] = Design(
+                network_digest(program.network), program.arguments, report.parameters, report.macs
+            )
         return self._known[key]
 
 
@@ -91,7 +96,7 @@ class Variant:
         record = self.runs[0].record
         named = {NETWORK: record.network, DATA: Path(record.data or "dataset").name}
         options = {name: getattr(record, name) for name in OPTIONS}
-        return {**self.design.program.arguments, **_flattened(RECIPE_PREFIX, record.recipe), **options, **named}
+        return {**self.design.arguments, **_flattened(RECIPE_PREFIX, record.recipe), **options, **named}
 
     def setting(self, name: str) -> str:
         """As the user wrote it, if they did. It is empty where the variant has no such setting."""
@@ -136,11 +141,12 @@ def variants_of(runs: Iterable[RunFolder]) -> list[Variant]:
     designs, found = Designs(), dict[Any, Variant]()
     for run in runs:
         record, design = run.record, designs.of(run)
-        # Images that are held out change with the seed, and the fingerprint with them.
-        held_out = {split: len(names) for split, names in run.held_out().items()}
-        images = (record.data, *held_out.items()) if held_out else record.data_fingerprint
-        options = (getattr(record, name) for name in OPTIONS)
-        key = design.source, record.recipe.model_dump_json(), Path(record.data or "").name, images, *options
+        key: Any = identity(record, design.digest, without=("seed",))
+        if record.format == 1:
+            # It knows only its training images' names. Those that are held out change with the seed.
+            held_out = {split: len(names) for split, names in run.held_out().items()}
+            images = (record.data, *held_out.items()) if held_out else record.digests["names"]
+            key = identity(record, design.digest, without=("seed", "digests")), Path(record.data or "").name, images
         variant = found.setdefault(key, Variant(design))
         variant.runs.append(run)
         variant.histories.append((record.seed, run.metrics()))

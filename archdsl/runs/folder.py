@@ -14,39 +14,29 @@ from pydantic import TypeAdapter, ValidationError
 from ..diagnostics import ArchError, error
 from ..elaborate import Expression, Program, Sources, elaborate
 from ..elaborate.program import RECIPE_PREFIX
-from ..ir.frozen import Frozen
-from ..ir.recipe import Preprocessing, Recipe
-from ..support.files import write_text
+from ..support.files import replacing, write_text
+from .record import FORMAT, Record, migrated
 
-FORMAT = 1
 RECORD, METRICS, HELD_OUT, LOCK = "run.json", "metrics.jsonl", "held_out.json", ".lock"
 WEIGHTS, BEST, CHECKPOINT = "weights.safetensors", "best.safetensors", "checkpoint.safetensors"
-IN_EVERY_EPOCH = frozenset({"epoch", "step", "train_loss", "train_accuracy", "seconds"})
+MANIFEST, UNREADABLE = "samples.bin", "unreadable.json"
+IN_EVERY_EPOCH = frozenset({"epoch", "step", "train_loss", "seconds"})
+STOPPED_EARLY = "stopped_early"
 
 
-class Record(Frozen):
-    """Everything that was settled before the first step."""
-
-    format: int = FORMAT
-    spec: str  # this and the files in `imports` are relative to the run folder
-    imports: tuple[tuple[str, str, str], ...]  # a file, the text of its import, and the file that it means
-    network: str
-    overrides: dict[str, str]
-    recipe: Recipe
-    classes: tuple[str, ...]
-    preprocessing: Preprocessing
-    data: str | None  # None for torch Datasets
-    data_dir: str | None
-    data_fingerprint: str
-    seed: int
-    precision: str
-    optimize: bool
-    pretrained: str | None
-    tensorboard: bool
-    versions: dict[str, str]
+def require_location(given: object) -> None:
+    if not isinstance(given, str | os.PathLike):
+        is_module = hasattr(given, "state_dict")
+        hint = (
+            "archdsl.from_module makes a spec of a module, and archdsl.train takes one as it is" if is_module else None
+        )
+        raise error(
+            "argument", f"this takes the name or path of a spec or run, not a {type(given).__name__}", hint=hint
+        )
 
 
 def is_run(path: str | os.PathLike[str]) -> bool:
+    require_location(path)
     return os.path.isfile(Path(path, RECORD))
 
 
@@ -95,25 +85,29 @@ class RunFolder:
         return str(self.folder)
 
     @classmethod
-    def create(cls, folder: Path | None, record: Record, specs: dict[str, str], held_out: dict[str, list[str]]) -> Self:
+    def create(cls, folder: Path | None, record: Record, files: Mapping[str, str | bytes]) -> Self:
         """Make the folder, whole or not at all. With no `folder`, take the first free runs/NAME-NUMBER."""
         if folder is None:
             names = (Path("runs", f"{Path(record.spec).stem}-{number}") for number in count(1))
             folder = next(name for name in names if _claim(name))
         require_free(folder)
         draft = folder.resolve().with_name(f".{folder.resolve().name}.{os.getpid()}.tmp")
-        files = {**specs, HELD_OUT: json.dumps(held_out, indent=1), RECORD: record.model_dump_json(indent=2)}
         # An empty folder that is already there may be a mount point, or someone's working directory.
         target = folder if folder.exists() else draft
         try:
-            for name, text in files.items():
-                (target / name).parent.mkdir(parents=True, exist_ok=True)
-                write_text(target / name, text)
+            cls(target, record).write(files)
             if target is draft:
                 draft.rename(folder)
         finally:
             shutil.rmtree(draft, ignore_errors=True)
         return cls(folder, record)
+
+    def write(self, files: Mapping[str, str | bytes]) -> None:
+        """These files, and last of all the record."""
+        for name, content in {**files, RECORD: self.record.model_dump_json(indent=2)}.items():
+            (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
+            with replacing(self.folder / name) as scratch:
+                scratch.write_bytes(content.encode() if isinstance(content, str) else content)
 
     @classmethod
     def open(cls, folder: str | os.PathLike[str]) -> Self:
@@ -125,15 +119,20 @@ class RunFolder:
             if fields["format"] > FORMAT:
                 message = f"{path} has format {fields['format']}, and this archdsl reads up to {FORMAT}"
                 raise error("run", message, hint="upgrade archdsl")
-            return cls(Path(folder), Record.model_validate(fields))
+            return cls(Path(folder), Record.model_validate(migrated(fields)))
         except (ValueError, KeyError, TypeError) as problem:
             raise _damaged(path, problem) from None
 
     def program(self, overrides: Mapping[str, Any] | None = None) -> Program:
+        if self.record.module:
+            hint = "build the module, and give it the weights in its weights.safetensors"
+            raise error(
+                "run", f"{self.folder} trained a Python {self.record.network}, and holds no spec of it", hint=hint
+            )
         record = self.record
         links = {(str(self.folder / file), text): self.folder / target for file, text, target in record.imports}
         stored = {name: Expression(text) for name, text in self.parameters().items()}
-        implied = {"input": record.preprocessing.input, "classes": len(record.classes)}
+        implied = {"input": record.input} | ({"classes": len(record.classes)} if record.classes else {})
         program = elaborate(
             Sources(self.folder / record.spec, links), stored | dict(overrides or {}), record.network, implied
         )
@@ -170,7 +169,7 @@ class RunFolder:
         from safetensors import SafetensorError, safe_open
 
         history, checkpoint = self.metrics(), self.folder / CHECKPOINT
-        if len(history) < self.record.recipe.epochs:
+        if len(history) < self.record.recipe.epochs and not (history and history[-1].get(STOPPED_EARLY)):
             return False
         if not checkpoint.exists():
             return len(history) > 1 or (self.folder / WEIGHTS).exists()

@@ -1,7 +1,6 @@
 """Where archdsl keeps things, and how it writes them."""
 
 import os
-import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -24,14 +23,21 @@ def replacing(path: Path) -> Iterator[Path]:
     """Yield a scratch path that becomes `path` only once it is whole and on disk."""
     scratch = path.with_name(f".{path.name}.{os.getpid()}.tmp")
     try:
+        scratch.touch()
+        mode = (path if path.exists() else scratch).stat().st_mode
         yield scratch
         with scratch.open("rb+") as file:
             os.fsync(file.fileno())
-        if path.exists():
-            shutil.copymode(path, scratch)
+        scratch.chmod(mode)  # a library may have put a private file of its own in the scratch file's place
         scratch.replace(path)
     finally:
         scratch.unlink(missing_ok=True)
+
+
+def remove_scratch_files(folder: Path) -> None:
+    """Those that killed writes left: ours, and the ones that safetensors makes beside them."""
+    for leftover in {*folder.glob(".*.tmp"), *folder.glob(".tmp??????")}:
+        leftover.unlink(missing_ok=True)
 
 
 def write_text(path: Path, text: str) -> None:

@@ -50,6 +50,13 @@ class Distributed:
             dist.all_reduce(tensor)
         return tensor
 
+    def gathered(self, value: Any) -> list[Any]:
+        """Every process's value, in the order of their ranks."""
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value)
+        return values
+
     def from_leader(self, value: Any) -> Any:
         box = [value]
         if self.size > 1:

@@ -1,64 +1,53 @@
-"""Scoring a model on a set of images."""
+"""Running a model over a split, to score it or to predict."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
-from ..data.augment import Pipeline
-from ..data.store import Store
-from ..runtime import main_output
+from ..data.augment import Batch, Pipeline
+from ..data.store import Batches
+from ..tasks import Scores, Task
+from ..tasks.base import CONFUSION
 from .distributed import Distributed
 from .hardware import autocast
 
 
-class Scores(NamedTuple):
-    samples: int
-    loss: float
-    accuracy: float
-    top5_accuracy: float
-    pairs: Tensor  # each sample's true and predicted class
-
-    def per_class(self, classes: Sequence[str]) -> dict[str, dict[str, Any]]:
-        true, predicted = self.pairs
-        counts, right = (labels.bincount(minlength=len(classes)).tolist() for labels in (true, true[true == predicted]))
-        return {
-            name: {"samples": count, "accuracy": hits / count if count else None}
-            for name, count, hits in zip(classes, counts, right, strict=True)
-        }
-
-
 class Scorer(NamedTuple):
     model: nn.Module
+    task: Task
     pipeline: Pipeline
     batch: int
-    test_flip: bool
     precision: str = "float32"
 
-    @torch.no_grad()
-    def logits(self, store: Store, indices: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
-        """The model's outputs and the labels, batch by batch."""
+    def forward(self, *inputs: Tensor) -> Any:
+        with autocast(self.task.device, self.precision):
+            return self.model(*inputs)
+
+    def batches(self, store: Batches, indices: Tensor) -> Iterator[Batch]:
         self.model.eval()
         for images, labels in store.batches(indices.split(self.batch) if len(indices) else []):
-            x = self.pipeline(images, labels).x
-            with autocast(x.device, self.precision):
-                scores = main_output(self.model(x)).float()
-                scores = (scores + main_output(self.model(x.flip(3))).float()) / 2 if self.test_flip else scores
-            yield scores, labels
+            yield self.pipeline(images, labels)
 
-    def score(self, store: Store, distributed: Distributed) -> Scores:
+    @torch.no_grad()
+    def predictions(self, store: Batches, top: int) -> Iterator[dict[str, Any]]:
+        for batch in self.batches(store, torch.arange(len(store))):
+            yield from self.task.predictions(self.task.infer(self.forward, batch), top)
+
+    @torch.no_grad()
+    def score(self, store: Batches, distributed: Distributed) -> Scores:
         """Each process takes its own samples, with none repeated to even out the shares."""
-        own = torch.arange(len(store))[distributed.rank :: distributed.size]
-        found = torch.zeros(3, len(store), device=distributed.device)
-        results = []
-        for scores, labels in self.logits(store, own):
-            in_top5 = (scores.topk(min(5, scores.shape[1])).indices == labels[:, None]).any(1)
-            results.append(torch.stack([F.cross_entropy(scores, labels, reduction="none"), scores.argmax(1), in_top5]))
-        if results:
-            found[:, distributed.rank :: distributed.size] = torch.cat(results, 1)
-        losses, predicted, in_top5 = distributed.total(found).cpu().double()
-        pairs = torch.stack([store.labels.cpu(), predicted.long()])
-        accuracy = (pairs[0] == pairs[1]).double().mean()
-        return Scores(len(store), float(losses.mean()), float(accuracy), float(in_top5.mean()), pairs)
+        own = torch.arange(len(store)).tensor_split(distributed.size)[distributed.rank]
+        parts: dict[str, list[Tensor]] = {}
+        for batch in self.batches(store, own):
+            for key, values in self.task.observe(self.forward, batch).items():
+                earlier = parts.setdefault(key, [])
+                earlier.append(values + earlier.pop() if key == CONFUSION and earlier else values)
+        found = {key: torch.cat(tensors).numpy(force=True) for key, tensors in parts.items()}
+        every = [each for each in distributed.gathered(found) if each]
+        arrays = {key: [each[key] for each in every] for key in every[0]}
+        return self.task.summarise(
+            {key: np.sum(each, 0) if key == CONFUSION else np.concatenate(each) for key, each in arrays.items()}
+        )

@@ -1,166 +1,204 @@
-"""Fitting a network, a data set and any pretrained weights to each other."""
+"""Fitting a network, a data set and any pretrained weights to each other, before anything is trained."""
 
-import os
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
-from math import ceil
-from typing import Any
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
 
-import torch
+import numpy as np
 
-from ..data.catalog import name_of, open_data, require_one_meaning
-from ..data.images import Header
-from ..data.samples import TEST, TRAIN, VALIDATION, DataSet
-from ..data.splits import for_training
-from ..data.store import Store, survey
+from ..data.catalog import is_place, name_of, open_data, require_one_meaning
+from ..data.items import inputs_and_targets
+from ..data.resizing import crop_warning
+from ..data.samples import CLASSIFICATION, CUSTOM, SEGMENTATION, TRAIN, VALIDATION, DataSet
+from ..data.splits import content_warnings, for_training, only_used, require_trained_classes
+from ..data.survey import content_digest, manifest, surveyed
 from ..diagnostics import ArchError, error
 from ..elaborate import Program, Sources, elaborate
 from ..ir import Network, dims_text
-from ..ir.recipe import CenterCrop, Preprocessing, RandomResizedCrop, Recipe, Statistics
-from ..runs import RunFolder
-from ..support.extras import require
+from ..ir.recipe import CenterCrop, Preprocessing, Recipe, Statistics, Stretch, Tiles
+from ..runs.record import Settings
+from ..tasks import TASKS
 from . import pretrained
-from .hardware import precision_named
+from .digests import object_digest
+from .request import Request
+from .sizing import input_choices
 
-# Images of one size keep it, up to this side or the spec's own. Larger ones are photographs, to be scaled down.
-LARGEST_KEPT_SIDE = 128
-OWN_LOOP = "end a classifier with linear(classes); for other tasks, use archdsl.load() in a loop of your own"
-
-Look = Callable[[Any, Any, tuple[str, ...]], tuple[DataSet, set[Header]]]
-
-
-@dataclass
-class Request:
-    spec: str | os.PathLike[str] | Sources
-    data: Any
-    overrides: Mapping[str, Any] = field(default_factory=dict)
-    network: str | None = None
-    data_dir: str | os.PathLike[str] | None = None
-    out: str | os.PathLike[str] | None = None
-    seed: int = 0
-    device: str | None = None
-    precision: str = "auto"
-    optimize: bool = True
-    pretrained: str | None = None
-    reset: Sequence[str] = ()
-    tensorboard: bool = False
-    quiet: bool = False
-
-    def __post_init__(self) -> None:
-        self.precision = precision_named(self.precision)
-        self.pretrained = self.pretrained and os.fspath(self.pretrained)
-        self.reset = [self.reset] if isinstance(self.reset, str) else self.reset
-        if type(self.seed) is not int or not 0 <= self.seed < 2**63:
-            raise error("argument", f"the seed must be a whole number of 0 or more, but got {self.seed!r}")
-        if self.reset and not self.pretrained:
-            raise error("argument", "--reset picks layers to leave out of --pretrained, which is not given")
-        if self.tensorboard:
-            require("tensorboard", "tensorboard", "TensorBoard")
+OWN_LOSS = "train it from Python, with a Dataset and a loss: archdsl.train(spec, dataset, loss=function)"
+# It stands in for a plain module, to take the recipe and the input's size.
+MODULE_SPEC = "network Model(input = 3x224x224) { identity }\n"
 
 
-def look_at(data: Any, data_dir: Any, splits: tuple[str, ...]) -> tuple[DataSet, set[Header]]:
-    """A data set, and the shapes of the images that training would read."""
-    found = open_data(data, data_dir, splits)
-    return found, survey(samples for name, samples in found.splits.items() if name in (*splits, VALIDATION, TEST))
+class Looked(NamedTuple):
+    """A data set that has been surveyed."""
+
+    data: DataSet
+    manifest: np.ndarray
+    digest: str
 
 
-def data_of(run: RunFolder, data: Any, data_dir: Any) -> DataSet:
-    """The data set that the user names, or else the run's own."""
-    record = run.record
-    if data is None and record.data is None:
-        raise error("data", f"{run.folder} was trained on torch Datasets, so the data must be given again")
-    require_one_meaning(data, data_dir)
-    return open_data(record.data if data is None else data, data_dir or record.data_dir, record.recipe.splits)
+Look = Callable[[Any, Any, tuple[str, ...], str, tuple[str, ...]], Looked]
+
+
+class Plan(NamedTuple):
+    settings: Settings
+    program: Program  # with the recipe of the settings
+    whole: DataSet
+    manifest: np.ndarray
+    data: DataSet  # as it is divided for this seed
+    sources: dict[str, pretrained.Pretrained]
+    inherited: Preprocessing | None
+    warnings: list[str]
+
+
+def look_at(data: Any, data_dir: Any, splits: tuple[str, ...], task: str, targets: tuple[str, ...]) -> Looked:
+    found = surveyed(only_used(open_data(data, data_dir, splits, task, targets), splits))
+    digests = manifest(found)
+    return Looked(found, digests, content_digest(found, digests))
 
 
 def unfitted(request: Request) -> Program:
     """The network as the spec alone gives it, so that a mistake in it is reported before any data is read."""
     require_one_meaning(request.data, request.data_dir)
+    spec: Any = request.spec
+    if request.module is not None:
+        path = Path(f"{type(spec).__name__.lower()}.arch")
+        spec = Sources(path, texts={path: MODULE_SPEC})
     assumed = {"input": (3, 224, 224), "classes": 2}
-    return elaborate(request.spec, request.overrides, request.network, data=name_of(request.data), assumed=assumed)
+    return elaborate(spec, request.overrides, request.network, data=name_of(request.data), assumed=assumed)
 
 
-def fitted(request: Request, alone: Program, data: DataSet, shape: tuple[int, ...]) -> Program:
-    """The same network for the classes of `data`, and for images of this shape."""
-    try:
-        implied = {"input": shape, "classes": len(data.classes)}
-        return elaborate(alone.sources, request.overrides, request.network, implied, data.name)
-    except ArchError as problem:
-        note = f"{data.name} sets the input to {dims_text(shape)}; with --input its images are resized"
-        raise ArchError(*(found._replace(notes=(*found.notes, note)) for found in problem.diagnostics)) from None
+def fitted(
+    request: Request,
+    alone: Program,
+    data: DataSet,
+    shapes: Sequence[Any],
+    check: Callable[[Network], None] | None = None,
+) -> Program:
+    """The same network for the classes of `data`, and for the first of these inputs that it works with."""
+    problems = []
+    for shape in shapes:
+        implied = {"input": shape} | ({"classes": len(data.classes)} if data.classes else {})
+        try:
+            program = elaborate(alone.sources, request.overrides, request.network, implied, data.name)
+            if check:
+                check(program.network)
+            return program
+        except ArchError as problem:
+            problems.append(problem)
+    if data.task == CUSTOM or problems[0].diagnostics[0].code == "task":
+        raise problems[0]
+    note = f"{data.name} sets the input to {dims_text(shapes[0])}; with --input its images are resized"
+    raise ArchError(*(found._replace(notes=(*found.notes, note)) for found in problems[0].diagnostics))
 
 
 def takes_one_image(network: Network) -> bool:
     return len(network.inputs) == 1 and network.input_shape.rank == 3
 
 
-def fit_classifier(request: Request, look: Look = look_at) -> tuple[Program, DataSet, pretrained.Pretrained | None]:
-    """Fit a classifier to the data. A caller with many requests passes a `look` that remembers."""
-    alone = unfitted(request)
-    if not takes_one_image(alone.network) or alone.network.output_shape.rank != 1:
-        message = f"train does image classification, but {alone.network.name} maps {' to '.join(alone.network.ends)}"
-        raise error("task", message, hint=OWN_LOOP)
-    start_from = pretrained.fetch(request.pretrained) if request.pretrained else None
-    whole, headers = look(request.data, request.data_dir, alone.recipe.splits)
-    data = for_training(whole, alone.recipe, request.seed)
-    if len(data.classes) < 2:
-        raise error("data", f"{data.name} has only the class {data.classes[0]!r}, and training needs two or more")
-    inherited = start_from and start_from.preprocessing
-    program = fitted(request, alone, data, inherited.input if inherited else implied_input(headers, alone.network))
-    if program.network.output_shape.dims[0] < len(data.classes):
-        message = (
-            f"{data.name} has {len(data.classes)} classes, but the network has {program.network.output_shape} outputs"
-        )
-        raise error("task", message, hint="give the network a parameter `classes`, and end it with linear(classes)")
-    for side in program.network.side_outputs:
-        if side.weight and program.network.shapes[side.step.output] != program.network.output_shape:
+def _input_of(network: Network) -> Any:
+    shapes = {name: network.shapes[tensor].dims for name, tensor in network.inputs.items()}
+    return shapes if len(shapes) > 1 else network.input_shape.dims
+
+
+def _item_shapes(data: DataSet, network: Network) -> Any:
+    entry = data.splits[TRAIN].items[0]
+    inputs = inputs_and_targets(entry.dataset[entry.position], list(network.inputs))[0]
+    shapes = {name: tuple(x.shape) for name, x in zip(network.inputs, inputs, strict=True)}
+    return shapes if len(shapes) > 1 else tuple(inputs[0].shape)
+
+
+def _is_set(program: Program, setting: str) -> bool:
+    return any(name.split(".")[:2] == ["train", setting] for name in program.overrides)
+
+
+def _resolved(alone: Program, task: str, inherited: Preprocessing | None, takes_size: bool) -> Recipe:
+    """The recipe as it will be followed. Only the user's own settings override what pretrained weights bring."""
+    recipe, fit = alone.recipe, alone.recipe.preprocess
+    if task == CUSTOM:
+        if _is_set(alone, "augment") and recipe.augment:
+            raise error("recipe", "with a loss of your own, a Dataset's items are used as they are: augment them in it")
+        return recipe.model_copy(update={"augment": (), "normalize": "none"})
+    if inherited and not _is_set(alone, "normalize"):
+        recipe = recipe.model_copy(update={"normalize": Statistics(mean=inherited.mean, std=inherited.std)})
+    if inherited and takes_size and not _is_set(alone, "preprocess"):
+        fit = inherited.fit
+    if task == SEGMENTATION and isinstance(fit, CenterCrop) and not _is_set(alone, "preprocess"):
+        fit = Tiles()
+    keeps_every_pixel = isinstance(fit, Tiles) or (isinstance(fit, Stretch) and fit.fraction == 1)
+    if not keeps_every_pixel if task == SEGMENTATION else isinstance(fit, Tiles):
+        hint = "segmentation takes tiles or stretch, and other tasks take any but tiles"
+        raise error("recipe", f"preprocess = {fit.kind} doesn't suit {task}", hint=hint)
+    return recipe.model_copy(update={"preprocess": fit})
+
+
+def _check_outputs(network: Network, data: DataSet, has_function: bool) -> None:
+    shape = network.output_shape
+    TASKS[data.task].check_output(shape.dims, network.input_shape.dims, len(data.classes), data.name)
+    for side in () if has_function else network.side_outputs:
+        if side.weight and network.shapes[side.step.output] != shape:
             message = f"the side output {side.key!r} has a weight in the loss, but it doesn't score the classes"
             raise error("task", message, side.span, "give it weight = 0")
-    return program, data, start_from
 
 
-def implied_input(found: set[Header], network: Network) -> tuple[int, ...]:
-    own = network.input_shape.dims
-    channels, sizes = max(header.channels for header in found), {header[1:] for header in found}
-    size = next(iter(sizes))
-    return (
-        (channels, *size) if len(sizes) == 1 and max(size) <= max(LARGEST_KEPT_SIDE, *own[1:]) else (channels, *own[1:])
+def _divided(whole: DataSet, recipe: Recipe, seed: int) -> DataSet:
+    if whole.task in (CLASSIFICATION, SEGMENTATION) and len(whole.classes) < 2:
+        message = f"{whole.name} has {f'only the class {whole.classes[0]!r}' if whole.classes else 'no class'}"
+        raise error("data", "\n  ".join([f"{message}, and training needs two or more", *whole.warnings]))
+    require_trained_classes(whole, recipe)
+    data = for_training(whole, recipe, seed)
+    if recipe.patience and VALIDATION not in data.splits:
+        hint = "hold some images out, with --set train.validation=10%"
+        raise error("recipe", f"patience watches the validation split, which {whole.name} lacks", hint=hint)
+    return data
+
+
+def plan_of(request: Request, look: Look = look_at) -> Plan:
+    """A caller with many requests passes a `look` that remembers."""
+    alone, has_function, is_module = unfitted(request), request.loss is not None, request.module is not None
+    asked = alone.recipe
+    is_custom = has_function and asked.task == "auto" and not is_place(request.data)
+    if not (is_custom or takes_one_image(alone.network)):
+        raise error("task", f"{alone.network.name} takes {alone.network.ends[0]}, and not one image", hint=OWN_LOSS)
+    named = pretrained.of_recipe(alone) | request.pretrained
+    if request.reset and not named:
+        raise error("argument", "--reset picks layers to leave out of --pretrained, which is not given")
+    sources = {label: pretrained.fetch(named[label]) for label in sorted(named)}  # the whole, and then its parts
+    whole, digests, digest = look(
+        request.data, request.data_dir, asked.splits, CUSTOM if is_custom else asked.task, asked.targets
     )
+    TASKS[whole.task].check_recipe(asked, has_function)
+    data = _divided(whole, asked, request.seed)
 
-
-def preprocess(
-    program: Program, data: DataSet, inherited: Preprocessing | None, device: torch.device
-) -> tuple[Preprocessing, dict[str, Store]]:
-    """Pretrained weights bring their own preprocessing, which only the user's own settings override."""
-    recipe, (channels, height, width) = program.recipe, program.network.input_shape.dims
-
-    def inherits(setting: str) -> bool:
-        return not any(name.split(".")[:2] == ["train", setting] for name in program.overrides)
-
-    fit = inherited.fit if inherited and inherits("preprocess") else recipe.preprocess
-    unscaled = Preprocessing(input=(channels, height, width), fit=fit)
-    stores = stores_of(data, unscaled, recipe, device)
-    mean: Sequence[float]
-    std: Sequence[float]
-    if inherited and inherits("normalize"):
-        mean, std = inherited.mean, inherited.std
-    elif isinstance(recipe.normalize, Statistics):
-        mean, std = recipe.normalize.mean, recipe.normalize.std
-    elif recipe.normalize == "none":
-        return unscaled, stores
+    leading = pretrained.leading(sources, _is_set(alone, "normalize"))
+    inherited = leading.preprocessing if leading else None
+    # A classifier's size and crop say nothing of what suits whole scenes.
+    takes_size = bool(leading) and (getattr(leading, "task", None) == SEGMENTATION) == (whole.task == SEGMENTATION)
+    recipe = _resolved(alone, whole.task, inherited, takes_size)
+    facts = np.concatenate([samples.facts for samples in whole.splits.values()])
+    shapes: list[Any]
+    if is_custom:
+        shapes = [alone.network.input_shape.dims if is_module else _item_shapes(data, alone.network)]
+    elif inherited and takes_size:
+        shapes = [inherited.input]
     else:
-        mean, std = stores[TRAIN].statistics()
-        std = std if recipe.normalize == "standard" else (1.0,)
-    if not {len(mean), len(std)} <= {1, channels}:
-        raise error("recipe", f"normalize has {len(mean)} means and {len(std)} deviations for {channels} channels")
-    return unscaled.model_copy(update={"mean": tuple(mean), "std": tuple(std)}), stores
+        shapes = input_choices(facts, alone.network.input_shape.dims, recipe.preprocess)
+        shapes = [(inherited.input[0], *shape[1:]) for shape in shapes] if inherited else shapes
+    check = None if is_module else lambda network: _check_outputs(network, data, has_function)
+    program = fitted(request, alone, data, shapes, check)._replace(recipe=recipe)
 
-
-def stores_of(data: DataSet, preprocessing: Preprocessing, recipe: Recipe, device: torch.device) -> dict[str, Store]:
-    shape, fit = preprocessing.input, preprocessing.fit
-    stores = {name: Store(samples, shape, fit, device) for name, samples in data.splits.items() if name != TRAIN}
-    if isinstance(fit, CenterCrop) and any(isinstance(step, RandomResizedCrop) for step in recipe.augment):
-        # Keep the border that a test crop drops, for the random crops to choose from.
-        shape = shape[0], ceil(shape[1] / fit.fraction), ceil(shape[2] / fit.fraction)
-        fit = fit.model_copy(update={"fraction": 1.0})
-    return {TRAIN: Store(data.splits[TRAIN], shape, fit, device), **stores}
+    objects = {f"pretrained {label}".strip(): source.weights for label, source in sources.items()}
+    objects |= {name: value for name in ("module", "loss") if (value := getattr(request, name)) is not None}
+    settings = Settings(
+        **request.settings(),
+        task=whole.task,
+        classes=tuple(whole.classes),
+        input=_input_of(program.network),
+        recipe=recipe,
+        digests={"data": digest} | {name: object_digest(value) for name, value in objects.items()},
+        pretrained=", ".join(f"{label}={named[label]}" if label else named[label] for label in sources) or None,
+    )
+    warnings = [*whole.warnings, *content_warnings(whole)]
+    if not is_custom:
+        how = Preprocessing(input=_input_of(program.network), fit=recipe.preprocess)
+        warnings += filter(None, [crop_warning(facts["height"], facts["width"], how)])
+    return Plan(settings, program, whole, digests, data, sources, inherited, warnings)

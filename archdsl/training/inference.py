@@ -1,7 +1,6 @@
-"""Running a network on images: to score it, to classify them, or to look inside it."""
+"""Running a network on a data set: to score it, or to look inside it."""
 
-import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,43 +11,60 @@ from torch import Tensor, nn
 
 from ..data.augment import Pipeline
 from ..data.catalog import open_data
-from ..data.folders import images_in
-from ..data.samples import TRAIN, Samples
+from ..data.resizing import crop_warning
+from ..data.samples import CUSTOM, REGRESSION, TRAIN, DataSet, Samples, listed, numbered
+from ..data.scenes import Scenes
 from ..data.splits import with_held_out
-from ..data.store import Store, survey
+from ..data.store import Store
+from ..data.survey import size_of_file, with_facts
+from ..data.threads import for_each
 from ..diagnostics import error
 from ..elaborate import Program
-from ..ir.recipe import Preprocessing
+from ..ir.recipe import CenterCrop, Preprocessing
+from ..runs.record import Outputs
 from ..runtime import build
+from ..tasks import TASKS, Scores
+from ..tasks.endings import probe
 from .distributed import Distributed
-from .evaluation import Scorer, Scores
-from .fitting import Request, data_of, fitted, implied_input, preprocess, takes_one_image, unfitted
+from .evaluation import Scorer
+from .feeding import normalised, unscaled
+from .fitting import fitted, takes_one_image, unfitted
 from .hardware import advising_on_memory, choose_device, seeded, tuned_process
+from .placement import place
+from .request import Request
 from .run import Run
+from .sizing import input_choices
 
 # For fewer images, loading the kernels takes longer than they save.
 WORTH_OPTIMIZING = 500
 CPU = torch.device("cpu")
 
 
-def _scorer(run: Run, best: bool, device: torch.device, images: int) -> Scorer:
-    network = run.program().network
-    model, recipe = run.trained(network, best).to(device), run.record.recipe
-    if run.record.optimize and images >= WORTH_OPTIMIZING:
+def preprocessing_of(run: Run) -> Preprocessing:
+    if not run.record.preprocessing:
+        message = f"{run.folder} was trained with a loss of your own, so nothing says what its inputs and outputs mean"
+        raise error("task", message, hint="archdsl.load gives its module, and its metrics.jsonl the held-out loss")
+    return run.record.preprocessing
+
+
+def scorer_of(run: Run, best: bool, device: torch.device, images: int = 0) -> Scorer:
+    record, how = run.record, preprocessing_of(run)
+    network = None if run.module is not None else run.program().network
+    model, outputs = place(run.trained(network, best), device, optimize=False), record.outputs
+    if outputs.endings is None:
+        outputs = Outputs(endings=probe(model, how.input, device)[0])
+    if network and record.optimize and images >= WORTH_OPTIMIZING and device.type != "mps":
         from ..fastpath import optimized
 
-        model = optimized(model, network)
-    return Scorer(model, Pipeline(run.record.preprocessing, device), recipe.images_at_once(), recipe.test_flip)
+        model = optimized(place(model, device, optimize=True), network)
+    task = TASKS[record.task](record, outputs, device)
+    return Scorer(model, task, Pipeline(how, device), record.recipe.images_at_once())
 
 
-def _store(preprocessing: Preprocessing, samples: Samples, device: torch.device) -> Store:
-    return Store(samples, preprocessing.input, preprocessing.fit, device, keeps=False)
-
-
-def split_of(run: Run, data: Any, data_dir: Any, split: str | None) -> tuple[str, Samples]:
-    """The split's name, and its images with the run's own class numbers."""
+def split_of(run: Run, data: Any, data_dir: Any, split: str | None) -> tuple[str, Samples, DataSet]:
+    """The split's name, its images with the run's own class numbers, and the data set."""
     record, held_out = run.record, run.held_out()
-    found = data_of(run, data, data_dir)
+    found = open_data(*run.data_arguments(data, data_dir))
     # Only the run's own images are divided as they were for training. A moved copy still counts as its own.
     wanted = {name for names in held_out.values() for name in names}
     has_own = all(name in found.splits for name in record.recipe.splits) and tuple(found.classes) == record.classes
@@ -57,20 +73,40 @@ def split_of(run: Run, data: Any, data_dir: Any, split: str | None) -> tuple[str
     ):
         found = with_held_out(found, record.recipe, held_out)
     split = split or found.split_to_score()
-    samples = found.split(split)
-    # Classes are matched by name, since another folder may hold only some of them, and so number them otherwise.
+    samples, names = found.split(split), found.classes
+    if record.task == CUSTOM:
+        return split, samples, found
+    # Classes are matched by name, since other data may hold only some of them, and so number them otherwise.
     numbers = {name: number for number, name in enumerate(record.classes)}
-    if unknown := [found.classes[label] for label in np.unique(samples.labels) if found.classes[label] not in numbers]:
+    had_no_names = record.data is None and list(record.classes) == numbered(len(record.classes))
+    has_no_names = found.root is None and names == numbered(len(names))
+    if (had_no_names or has_no_names) and not numbers.keys() & set(names):
+        numbers = {name: number for number, name in enumerate(names[: len(record.classes)])}
+    is_present = samples.counts(len(names)) > 0 if record.task != REGRESSION else np.zeros(len(names), bool)
+    if unknown := [name for name, present in zip(names, is_present, strict=True) if present and name not in numbers]:
         raise error("data", f"{found.name} has the class {unknown[0]!r}, which {run.folder} was not trained on")
-    labels = np.array([numbers.get(name, -1) for name in found.classes])[samples.labels]
-    return split, Samples(samples.items, labels)
+    renumbering = np.array([numbers.get(name, -1) for name in names])
+    if record.task == REGRESSION and (
+        absent := [name for i, name in enumerate(record.classes) if i not in renumbering]
+    ):
+        raise error("data", f"{found.name} lacks {listed(absent)}, which {run.folder} predicts")
+    return split, samples.renumbered(renumbering, len(record.classes)), found
 
 
-def prepared(samples: Samples, preprocessing: Preprocessing, batch: int) -> Iterator[tuple[Tensor, Tensor]]:
-    """Batches of normalised images and of labels, on the CPU."""
-    pipeline = Pipeline(preprocessing, CPU)
-    for images, labels in _store(preprocessing, samples, CPU).batches(torch.arange(len(samples)).split(batch)):
-        yield pipeline(images, labels).x.contiguous(), labels
+def cut_from(items: Any, how: Preprocessing) -> str | None:
+    """A warning of what the run's crop cuts off these images, if they are files."""
+    if not (isinstance(how.fit, CenterCrop) and isinstance(items[0], Path)):
+        return None
+    heights, widths = np.array(for_each(size_of_file, items)).T
+    return crop_warning(heights, widths, how)
+
+
+def prepared(samples: Samples, how: Preprocessing, batch: int) -> Iterator[tuple[Tensor, Tensor]]:
+    """Batches of normalised images and of their labels or masks, on the CPU."""
+    store = (Store if samples.masks is None else Scenes)(samples, how, CPU, keeps=False)
+    pipeline = Pipeline(how, CPU)
+    for images, labels in store.batches(torch.arange(len(samples)).split(batch)):
+        yield pipeline(images, labels).inputs[0].contiguous(), labels if samples.masks is None else labels.long()
 
 
 def untrained(request: Request, split: str | None, images: int) -> tuple[Program, nn.Module, Samples, Preprocessing]:
@@ -80,51 +116,19 @@ def untrained(request: Request, split: str | None, images: int) -> tuple[Program
         raise error("task", f"{alone.network.name} takes {alone.network.ends[0]}, and not one image")
     if request.data is None:
         raise error("data", "a spec has no images of its own", hint="give --data (try --data shapes)")
-    found = open_data(request.data, request.data_dir)
-    samples = found.split(split or found.split_to_score()).some(images)
-    program = fitted(request, alone, found, implied_input(survey([samples]), alone.network))
+    recipe = alone.recipe.model_copy(update={"splits": (TRAIN,)})
+    found = open_data(request.data, request.data_dir, (), recipe.task, recipe.targets)
+    samples = replace(with_facts(found.split(split or found.split_to_score()).some(images)), masks=None)
+    shapes = input_choices(samples.facts, alone.network.input_shape.dims, recipe.preprocess)
+    program = fitted(request, alone, found, shapes)
     with seeded(request.seed, CPU):
         model = build(program.network)
-    unaugmented = program._replace(recipe=program.recipe.model_copy(update={"augment": ()}))
-    return program, model, samples, preprocess(unaugmented, replace(found, splits={TRAIN: samples}), None, CPU)[0]
+    how = unscaled(program.network.input_shape.dims, recipe, replace(found, splits={TRAIN: samples}))
+    return program, model, samples, normalised(how, recipe, Store(samples, how, CPU))
 
 
 @tuned_process()
-def evaluate(
-    run: Run,
-    data: Any = None,
-    data_dir: Any = None,
-    split: str | None = None,
-    best: bool = False,
-    device: str | None = None,
-) -> tuple[str, Scores]:
-    split, samples = split_of(run, data, data_dir, split)
+def evaluate(run: Run, samples: Samples, best: bool = False, device: str | None = None) -> Scores:
     with Distributed(choose_device(device)) as distributed, advising_on_memory(run.record.recipe.batch):
-        store = _store(run.record.preprocessing, samples, distributed.device)
-        return split, _scorer(run, best, distributed.device, len(store)).score(store, distributed)
-
-
-@tuned_process()
-def predict(
-    run: Run, images: Sequence[str | os.PathLike[str]], top: int = 5, best: bool = False, device: str | None = None
-) -> list[dict[str, Any]]:
-    """For each image, in files and at any depth in folders: its likeliest classes with their probabilities."""
-    paths = []
-    for given in map(Path, images):
-        found = list(images_in(given)) if given.is_dir() else [given] * given.exists()
-        if not found:
-            raise error("image", f"{given} holds no images" if given.is_dir() else f"there is no file {given}")
-        paths += found
-    chosen, classes = choose_device(device), run.record.classes
-    store = _store(run.record.preprocessing, Samples(paths, np.zeros(len(paths), dtype=np.int64)), chosen)
-    rows: list[tuple[list[int], list[float]]] = []
-    for scores, _ in _scorer(run, best, chosen, len(paths)).logits(store, torch.arange(len(paths))):
-        likeliest = scores.softmax(1)[:, : len(classes)].topk(min(top, len(classes)))
-        rows += zip(likeliest.indices.tolist(), likeliest.values.tolist(), strict=True)
-    return [
-        {
-            "image": str(path),
-            "predictions": [{"class": classes[i], "probability": p} for i, p in zip(*row, strict=True)],
-        }
-        for path, row in zip(paths, rows, strict=True)
-    ]
+        scorer = scorer_of(run, best, distributed.device, len(samples))
+        return scorer.score(scorer.task.store(samples, run.record.preprocessing, keeps=False), distributed)

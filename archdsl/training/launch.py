@@ -2,7 +2,8 @@
 
 import hashlib
 import os
-from contextlib import nullcontext
+from collections.abc import Callable
+from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,182 +11,195 @@ import torch
 from torch import Tensor, nn
 
 from ..data.augment import Pipeline
-from ..data.catalog import NAMES
-from ..data.samples import TRAIN, DataSet
-from ..data.splits import with_held_out
-from ..data.store import Store
-from ..diagnostics import error
+from ..data.catalog import place_of
+from ..data.samples import CUSTOM, TRAIN, DataSet
+from ..data.store import Batches
+from ..diagnostics import ArchError, error
 from ..elaborate import Program
-from ..fastpath import disagreement, fast_path_of, optimized
-from ..ir import layers_of, unused_layers
-from ..ir.recipe import Preprocessing, Recipe
-from ..runs.folder import Record, require_free, stored_specs
+from ..fastpath import fast_path_of
+from ..ir import Network, dims_text
+from ..ir.recipe import Preprocessing
+from ..runs.folder import require_free, stored_specs
+from ..runs.record import Module, Outputs, Record, Settings
 from ..runtime import build
-from . import pretrained
+from ..support.files import remove_scratch_files
+from ..tasks import TASKS, Task
+from ..tasks.endings import SIGMOID, probe
+from .changes import adopt, data_files, data_to_resume, noting_unreadable
+from .digests import object_digest
 from .distributed import Distributed, leads
-from .fitting import Look, Request, data_of, fit_classifier, look_at, preprocess, stores_of
-from .hardware import advising_on_memory, best_precision, cause, choose_device, seeded, tuned_process
+from .feeding import normalised, stores_of, unscaled
+from .fitting import Look, Plan, look_at, plan_of
+from .hardware import advising_on_memory, best_precision, cause, choose_device, is_out_of_memory, seeded, tuned_process
 from .loop import Trainer
-from .optimizer import enter_training, freeze, require_labels
-from .placement import place
+from .models import first_model, placed, sped_up, verify
 from .progress import Display
-from .run import Run, locked
-
-CHECKED_IMAGES = 16  # the plain path is slow, and may need far more memory than the fast one
-COPIES_TO_TRAIN = 4  # the weights, their gradients, the optimiser's state and a copy to check the fast path on
+from .request import Request
+from .run import Run, locked, opened
 
 
 @tuned_process()
 def start(request: Request, look: Look = look_at) -> Run:
-    out, precision = None if request.out is None else Path(request.out), request.precision
+    out = None if request.out is None else Path(request.out)
     if out:
         require_free(out)
     with Distributed(choose_device(request.device)) as distributed:
-        display = Display(distributed.leads and not request.quiet)
-        program, data, start_from = fit_classifier(request, look)
-        recipe = program.recipe
-        with advising_on_memory(recipe.batch), seeded(request.seed, distributed.device):
-            model, skipped = first_model(request, program, start_from, distributed.device.type == "cpu")
-            if start_from:
-                display.say(f"loaded {request.pretrained}" + f"; starting afresh: {', '.join(skipped)}" * bool(skipped))
-            inherited = start_from.preprocessing if start_from else None
-            preprocessing, stores = preprocess(program, data, inherited, distributed.device)
-            model = _prepare(model, program, request.optimize, distributed)
-            sample = _sample(stores[TRAIN], preprocessing, recipe, distributed)
-            _verify(model, sample, display)
-            if precision == "auto":
-                identity = hashlib.sha256(f"{model} {request.optimize} {recipe.freeze}".encode()).hexdigest()[:12]
-                precision = distributed.from_leader(best_precision(model, sample, identity))
-            specs, fields = stored_specs(program)
-            is_named = isinstance(request.data, str) and request.data in NAMES
-            record = Record(
-                **fields,
-                recipe=recipe,
-                classes=tuple(data.classes),
-                preprocessing=preprocessing,
-                data=request.data if is_named else (str(data.root) if data.root else None),
-                data_dir=os.path.abspath(request.data_dir) if request.data_dir else None,
-                data_fingerprint=data.fingerprint(),
-                seed=request.seed,
-                precision=precision,
-                optimize=request.optimize,
-                pretrained=request.pretrained,
-                tensorboard=request.tensorboard,
-            )
-            run = Run(
-                distributed.from_leader(distributed.leads and Run.create(out, record, specs, data.held_out).folder),
-                record,
-            )
-            return _train(run, program, model, data, stores, distributed, display)
+        display, device = Display(distributed.leads and not request.quiet), distributed.device
+        plan = plan_of(request, look)
+        settings, data = plan.settings, plan.data
+        network = plan.program.network if request.module is None else None
+        for warning in plan.warnings:
+            display.warn(warning)
+        with advising_on_memory(settings.recipe.batch), seeded(request.seed, device):
+            model, remarks = first_model(request, plan, device.type == "cpu")
+            for remark in remarks:
+                display.say(remark)
+            model = placed(model, network, settings, distributed)
+            outputs = TASKS[data.task].measure(settings, data.splits[TRAIN], _endings(model, settings, data, device))
+            task = _task(settings, outputs, network, device, request.loss)
+            how = None
+            if data.task != CUSTOM:
+                how = unscaled(plan.program.network.input_shape.dims, settings.recipe, plan.whole, plan.inherited)
+            stores = stores_of(data, how, task)
+            how = how and normalised(how, settings.recipe, stores[TRAIN])
+            model = sped_up(model, network, settings, distributed)
+            sample = _sample(stores[TRAIN], how, task, distributed)
+            verify(model, sample, display)
+            precision = distributed.from_leader(_precision(model, sample, task))
+            record, files = _record(request, plan, precision=precision, preprocessing=how, outputs=outputs)
+            run = Run(distributed.from_leader(distributed.leads and Run.create(out, record, files).folder), record)
+            run.module, run.loss = request.module, request.loss
+            trainer = Trainer(run, task, model, stores, distributed, display, request.on_epoch)
+            with locked(run.folder) if distributed.leads else nullcontext(), noting_unreadable(run):
+                if record.pretrained or record.module:
+                    trainer.save()  # so that resuming never needs those first weights again
+                return _train(trainer, plan.program, data)
 
 
-def first_model(
-    request: Request, program: Program, start_from: pretrained.Pretrained | None, on_cpu: bool
-) -> tuple[nn.Module, list[str]]:
-    """The model before its first step, and the keys that pretrained weights were not loaded into."""
-    model = build(program.network, COPIES_TO_TRAIN if on_cpu else 1)
-    require_labels(program.recipe.freeze, model, "freeze")
-    require_labels(program.recipe.lr_scale, model, "lr_scale")
-    return model, pretrained.load_into(model, start_from.weights, request.reset) if start_from else []
+def _record(request: Request, plan: Plan, **measured: Any) -> tuple[Record, dict[str, str | bytes]]:
+    """The record of a new run, and the other files that it starts with."""
+    specs, fields = stored_specs(plan.program)
+    if (module := request.module) is not None:
+        fields |= {
+            "network": type(module).__name__,
+            "module": Module(parameters=sum(map(torch.numel, module.parameters()))),
+        }
+    record = Record(
+        **(dict(plan.settings) | fields | measured),
+        data=place_of(request.data, plan.data),
+        data_dir=os.path.abspath(request.data_dir) if request.data_dir else None,
+        tensorboard=request.tensorboard,
+    )
+    return record, {**specs, **data_files(plan.data.held_out, plan.manifest)}
+
+
+def _task(settings: Settings, outputs: Outputs, network: Network | None, device: torch.device, loss: Any) -> Task:
+    side_weights = {side.key: side.weight for side in (network.side_outputs if network else ()) if side.weight}
+    return TASKS[settings.task](settings, outputs, device, side_weights, loss)
+
+
+def _endings(model: nn.Module, settings: Settings, data: DataSet, device: torch.device) -> dict[str, str]:
+    if settings.task == CUSTOM:
+        return {}
+    assert isinstance(settings.input, tuple)
+    try:
+        endings, shape = probe(model, settings.input, device)
+    except (RuntimeError, TypeError, ValueError, AssertionError) as problem:
+        if "module" not in settings.digests or is_out_of_memory(problem):
+            raise
+        message = f"the module fails on images of {dims_text(settings.input)}: {cause(problem)}"
+        raise error("input", message, hint="give its input, as in set={'input': (3, 224, 224)}") from None
+    TASKS[settings.task].check_output(shape, settings.input, len(settings.classes), data.name)
+    return endings
+
+
+def _precision(model: nn.Module, sample: tuple[Tensor, ...], task: Task) -> str:
+    settings = task.settings
+    if settings.precision != "auto":
+        return settings.precision
+    # In 16 bits a sigmoid reaches exactly 1, and a regression's outputs have two or three digits.
+    is_delicate = SIGMOID in (task.outputs.endings or {}).values() or bool(task.outputs.std)
+    if is_delicate or (task.runs_foreign_code and task.device.type == "cpu"):
+        return "float32"
+    name = hashlib.sha256(f"{model} {settings.optimize} {settings.recipe.freeze}".encode()).hexdigest()[:12]
+    return best_precision(model, sample[0], name)
 
 
 @tuned_process()
 def resume(
-    folder: str | os.PathLike[str],
+    folder: Any,
     data: Any = None,
     data_dir: Any = None,
     device: str | None = None,
     quiet: bool = False,
+    module: nn.Module | None = None,
+    loss: Any = None,
+    on_epoch: Callable[[dict[str, float]], object] | None = None,
 ) -> Run:
     """`data` and `data_dir` say where the run's own data set is now, if it has moved."""
-    run = Run.open(folder)
+    run, display = opened(folder, module, loss), Display(not quiet and leads())
+    record = run.record
     if run.is_finished():
-        Display(not quiet and leads()).say(f"{run.folder} has already finished")
+        with suppress(ArchError, OSError), locked(run.folder):  # it may be in use, or read-only
+            remove_scratch_files(run.folder)
+        display.say(f"{run.folder} has already finished")
         return run
-    record, program = run.record, run.program()
-    found = with_held_out(data_of(run, data, data_dir), record.recipe, run.held_out())
-    if found.fingerprint() != record.data_fingerprint or tuple(found.classes) != record.classes:
-        hint = f"to go on with other images, start a new run with --pretrained {run.folder}"
-        raise error("data", f"the training images of {found.name} are not those that this run started with", hint=hint)
+    for name, keyword in (("module", "model"), ("loss", "loss")):
+        if (name in record.digests) != (getattr(run, name) is not None):
+            had = "a" if name in record.digests else "no"
+            hint = f"give the same to archdsl.resume(run, data, {keyword}=...)" if had == "a" else None
+            raise error("run", f"{run.folder} was started with {had} Python {name}", hint=hint)
+    if run.loss is not None and object_digest(run.loss) != record.digests["loss"]:
+        display.warn("the loss function, or a number that it refers to, is not as it was when the run started")
+    program = None if record.module else run.program()
+    network = program.network if program else None
+    with noting_unreadable(run):
+        found = look_at(*run.data_arguments(data, data_dir))
+    divided, has_changed = data_to_resume(run, found)
     with (
         Distributed(choose_device(device)) as distributed,
         advising_on_memory(record.recipe.batch),
         seeded(record.seed, distributed.device),
+        locked(run.folder) if distributed.leads else nullcontext(),
+        noting_unreadable(run),
     ):
-        model = build(program.network)
-        stores = stores_of(found, record.preprocessing, record.recipe, distributed.device)
-        model = _prepare(model, program, record.optimize, distributed)
-        return _train(
-            run, program, model, found, stores, distributed, Display(distributed.leads and not quiet), is_resumed=True
-        )
+        distributed.wait()  # until all have read what the leader may now change
+        if distributed.leads:
+            remove_scratch_files(run.folder)
+            if has_changed:
+                display.warn(adopt(run, divided, found))
+        model = placed(build(network) if network else run.module, network, record, distributed)  # type: ignore[arg-type]
+        outputs = record.outputs
+        if outputs.endings is None:
+            outputs = Outputs(endings=_endings(model, record, divided, distributed.device))
+        task = _task(record, outputs, network, distributed.device, run.loss)
+        stores = stores_of(divided, record.preprocessing, task)
+        model = sped_up(model, network, record, distributed)
+        trainer = Trainer(run, task, model, stores, distributed, display, on_epoch)
+        trainer.restore()
+        verify(model, _sample(stores[TRAIN], record.preprocessing, task, distributed), display)
+        return _train(trainer, program, divided)
 
 
-def _prepare(model: nn.Module, program: Program, optimize: bool, distributed: Distributed) -> nn.Module:
-    recipe, network = program.recipe, program.network
-    if recipe.batch < distributed.size:
-        raise error("recipe", f"a batch of {recipe.batch} can't be shared among {distributed.size} processes")
-    # Weights that no output depends on get no gradient, which DistributedDataParallel would wait for.
-    trained = [network.body.output, *(side.step.output for side in network.side_outputs if side.weight)]
-    unused = {layer.output: layer.name for layer in unused_layers(network, trained)}
-    idle = {*unused.values()} - {layer.name for layer in layers_of(network.body) if layer.output not in unused}
-    freeze(model, [*recipe.freeze, *idle])
-    if not any(parameter.requires_grad for parameter in model.parameters()):
-        raise error("recipe", "there is nothing to train: the network has no weights, or all are frozen")
-    model = place(model, distributed.device, optimize)
-    enter_training(model, recipe.freeze)
-    return optimized(model, network, replayed=distributed.can_capture) if optimize else model
-
-
-def _sample(store: Store, preprocessing: Preprocessing, recipe: Recipe, distributed: Distributed) -> Tensor:
+def _sample(store: Batches, how: Preprocessing | None, task: Task, distributed: Distributed) -> tuple[Tensor, ...]:
     """A batch of the size that the model will see."""
-    count = min(len(store), recipe.images_at_once(distributed.size))
-    images, labels = next(store.batches([torch.arange(count) * len(store) // count]))
-    _, height, width = preprocessing.input
-    return Pipeline(preprocessing, distributed.device)(images, labels).x[..., :height, :width]
+    count = min(len(store), task.recipe.images_at_once(distributed.size))
+    batch = next(store.batches([torch.arange(count) * len(store) // count]))
+    inputs = Pipeline(how, distributed.device)(*batch).inputs
+    return (inputs[0][..., : how.input[1], : how.input[2]],) if how else inputs
 
 
-def _verify(model: nn.Module, sample: Tensor, display: Display) -> None:
-    path = fast_path_of(model)
-    if not path:
-        return
-    try:
-        # Noise breaks the ties of flat regions, which rounding would let the two paths break differently.
-        problem = disagreement(model, (sample + 0.1 * torch.randn_like(sample))[:CHECKED_IMAGES])
-        if not problem:
-            path.applies(model, sample)  # settles which path this batch size takes
-            return
-        verdict = f"disagrees with the plain module ({problem})"
-    except Exception as failure:
-        if "more than 1 value per channel" in str(failure):
-            raise error("recipe", "a batch norm in this network needs a batch of 2 or more in each process") from None
-        verdict = f"failed its check ({cause(failure)})"
-    display.say(f"warning: the fast path {verdict}, so the plain one is used")
-    path.enabled = False
-
-
-def _train(
-    run: Run,
-    program: Program,
-    model: nn.Module,
-    data: DataSet,
-    stores: dict[str, Store],
-    distributed: Distributed,
-    display: Display,
-    is_resumed: bool = False,
-) -> Run:
-    with locked(run.folder) if distributed.leads else nullcontext():
-        record, path = run.record, fast_path_of(model)
-        for warning in program.warnings:
-            display.say(str(warning))
-        trainer = Trainer(run, program.network, model, stores, distributed, display)
-        if is_resumed:
-            trainer.restore()
-            _verify(model, _sample(stores[TRAIN], record.preprocessing, record.recipe, distributed), display)
-        elif record.pretrained:
-            trainer.save()  # so that resuming never needs the pretrained weights again
-        counts = ", ".join(f"{len(store):,} {name}" for name, store in stores.items())
-        display.say(f"{program.network.name} on {data.name} ({counts}; {len(data.classes)} classes) -> {run.folder}")
-        where = f"{distributed.device}" + f" x {distributed.size} processes" * (distributed.size > 1)
-        display.say(f"{where}, {record.precision}, {'fast' if path and path.is_in_use() else 'plain'} path")
-        trainer.train()
+def _train(trainer: Trainer, program: Program | None, data: DataSet) -> Run:
+    run, task, display, distributed = trainer.run, trainer.task, trainer.display, trainer.distributed
+    record, path = run.record, fast_path_of(trainer.model)
+    for warning in program.warnings if program else ():
+        display.say(str(warning))
+    counts = ", ".join(f"{len(store.samples):,} {name}" for name, store in trainer.stores.items())
+    display.say(f"{record.network} on {data.name} ({counts}; {task.title()}) -> {run.folder}")
+    where = f"{distributed.device} x {distributed.size} processes" if distributed.size > 1 else distributed.device
+    display.say(f"{where}, {record.precision}, {'fast' if path and path.is_in_use() else 'plain'} path")
+    trainer.train()
+    if record.module:  # it is left as its run's weights are
+        trainer.model.load_state_dict(trainer.result.state_dict())
+        trainer.model.eval()
     return run

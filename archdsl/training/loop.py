@@ -4,6 +4,7 @@ import hashlib
 import json
 import signal
 import time
+from collections.abc import Callable
 from functools import partial
 from math import isfinite
 from typing import Any
@@ -13,13 +14,14 @@ import torch
 from torch import Tensor, nn
 
 from ..data.augment import Pipeline
+from ..data.images import UnreadableError
 from ..data.samples import TRAIN, VALIDATION
-from ..data.store import Store
+from ..data.store import Batches
 from ..diagnostics import error
 from ..fastpath import tuning
-from ..ir import Network
-from ..runs.folder import BEST, CHECKPOINT, WEIGHTS
+from ..runs.folder import BEST, CHECKPOINT, STOPPED_EARLY, WEIGHTS
 from ..support.extras import require
+from ..tasks import Task
 from .averaging import Average
 from .distributed import Distributed
 from .evaluation import Scorer
@@ -39,7 +41,7 @@ GPU_STEPS_BETWEEN_CHECKS = 50
 
 def batch_sizes(samples: int, batch: int, least: int) -> list[int]:
     """A last batch too small for a batch norm in every process joins the one before it."""
-    sizes = [batch] * (samples // batch) + [samples % batch] * bool(samples % batch)
+    sizes = [min(batch, samples - start) for start in range(0, samples, batch)]
     return [*sizes[:-2], sum(sizes[-2:])] if sizes[-1] < min(least, batch) else sizes
 
 
@@ -49,27 +51,28 @@ class Trainer:
     def __init__(
         self,
         run: Run,
-        network: Network,
+        task: Task,
         model: nn.Module,
-        stores: dict[str, Store],
+        stores: dict[str, Batches],
         distributed: Distributed,
         display: Display,
+        on_epoch: Callable[[dict[str, float]], object] | None = None,
     ) -> None:
         self.run, self.model, self.stores, self.distributed, self.display = run, model, stores, distributed, display
         self.record, self.recipe = record, recipe = run.record, run.record.recipe
+        self.task, self.on_epoch = task, on_epoch
         self.optimizer = Optimizer(model, recipe, fused=record.optimize)
         self.pipeline = Pipeline(record.preprocessing, distributed.device, recipe.augment)
         self.average = Average(model, recipe.average) if recipe.average else None
         self.result = self.average.model if self.average else model
         plain = Pipeline(record.preprocessing, distributed.device)
-        self.scorer = Scorer(
-            self.result, plain, recipe.images_at_once(distributed.size), recipe.test_flip, record.precision
-        )
-        side_weights = {side.key: side.weight for side in network.side_outputs if side.weight}
-        self.work = Step(model, self.optimizer, self.pipeline, recipe, record.precision, distributed, side_weights)
-        settings = f"{model} {record.preprocessing.input} {record.precision} {recipe.images_at_once()} {recipe.freeze}"
+        self.scorer = Scorer(self.result, task, plain, recipe.images_at_once(distributed.size), record.precision)
+        self.work = Step(model, self.optimizer, self.pipeline, task, record.precision, distributed)
+        settings = f"{model} {record.input} {record.precision} {recipe.images_at_once()} {recipe.freeze}"
         self.identity = hashlib.sha256(settings.encode()).hexdigest()[:12]  # of what a step's speed depends on
-        self.sizes = batch_sizes(len(stores[TRAIN]), recipe.batch, 2 * distributed.size)
+        has_batch_norm = any(hasattr(module, "running_mean") for module in model.modules())
+        least = 2 * distributed.size if has_batch_norm else max(2, distributed.size)
+        self.sizes = batch_sizes(len(stores[TRAIN]), recipe.batch, least)
         self.steps = recipe.epochs * len(self.sizes)
         self.step, self.seconds = 0, 0.0  # the seconds are those of this epoch
         self.history: list[dict[str, float]] = []
@@ -78,23 +81,35 @@ class Trainer:
 
     def train(self) -> None:
         models = [self.model, self.result]
-        self.ladder = Ladder(self.work, models, self.distributed, self.record.optimize, self.display.say)
+        # A graph would freeze whatever a user's own module or loss does in Python.
+        rewrites = self.record.optimize and not self.task.runs_foreign_code
+        self.ladder = Ladder(self.work, models, self.distributed, rewrites, self.display.say)
         with self.signals.put_off(self.distributed.size == 1), self.display.bar, self.ladder:
-            while self.step < self.steps:
-                self._epoch()
+            try:
+                while not self._is_over():
+                    self._epoch()
+            except UnreadableError:
+                # Other processes would not join the save, and an epoch that is being scored can't be saved.
+                if self.distributed.size == 1 and self.step % len(self.sizes):
+                    self._save_if(True)
+                raise
+
+    def _is_over(self) -> bool:
+        return self.step == self.steps or bool(self.history and self.history[-1].get(STOPPED_EARLY))
 
     def _epoch(self) -> None:
         epoch, done = divmod(self.step, len(self.sizes))
         title, store, distributed = f"{epoch + 1}/{self.recipe.epochs}", self.stores[TRAIN], self.distributed
         random = np.random.default_rng([self.record.seed, epoch])
-        order, draws = torch.from_numpy(random.permutation(len(store))), self.pipeline.draw(len(store), random)
+        order, draws = torch.from_numpy(self.task.order(store, random)), self.pipeline.draw(len(store), random)
         own_order, own_draws = (
             [batch[distributed.rank :: distributed.size] for batch in whole.split(self.sizes)[done:]]
             for whole in (order, draws.to(distributed.device))
         )
         enter_training(self.model, self.recipe.freeze)
         started = time.perf_counter() - self.seconds
-        for (images, labels), own, size in zip(store.batches(own_order), own_draws, self.sizes[done:], strict=True):
+        batches = store.batches(own_order, (self.record.seed, epoch))
+        for (images, labels), own, size in zip(batches, own_draws, self.sizes[done:], strict=True):
             factor = rate_factor(self.recipe.schedule, self.step, len(self.sizes), self.steps)
             self.optimizer.set_rate(factor)
             self._seed_dropout()
@@ -111,11 +126,17 @@ class Trainer:
             ):
                 self.seconds = time.perf_counter() - started
                 self._save_if(time.perf_counter() - self.saved_at > SAVE_SECONDS)
-        loss, right = self._totals()[:2]
+        loss, tally = self._totals()[:2]
         seconds = time.perf_counter() - started
-        metrics = {"epoch": epoch + 1, "step": self.step, "lr": self.recipe.optimizer.lr * factor}
-        metrics |= {"train_loss": loss / len(store), "train_accuracy": right / len(store)}
+        metrics = {"epoch": epoch + 1, "step": self._steps_taken(), "lr": self.recipe.optimizer.lr * factor}
+        metrics["train_loss"] = loss / len(store)
+        if self.task.tallied:
+            metrics[f"train_{self.task.tallied}"] = tally / len(store)
         self._finish_epoch({**metrics, "seconds": seconds, "images_per_second": len(store) / seconds}, title)
+
+    def _steps_taken(self) -> int:
+        """The same as `step`, unless earlier epochs had more steps than they now would."""
+        return self.step - len(self.history) * len(self.sizes) + int(self.history[-1]["step"] if self.history else 0)
 
     def _seed_dropout(self) -> None:
         seed = int(np.random.SeedSequence([self.record.seed, self.step, self.distributed.rank, 1]).generate_state(1)[0])
@@ -124,7 +145,7 @@ class Trainer:
         (torch.default_generator if device.type == "cpu" else torch.get_device_module(device)).manual_seed(seed)
 
     def _totals(self, due: bool = False) -> list[float]:
-        """The epoch's loss and right answers so far, whether a save is due, and any signal: over all processes."""
+        """The epoch's loss and tally so far, whether a save is due, and any signal: over all processes."""
         flags = torch.tensor(
             [due and self.distributed.leads, bool(self.signals.number)], device=self.distributed.device
         )
@@ -151,28 +172,41 @@ class Trainer:
         for split, store in self.stores.items():
             if split != TRAIN and is_scored:
                 scores = self.ladder.beside(partial(self.scorer.score, store, self.distributed))
-                # Young running statistics can overflow a network that trains well, and JSON has no infinity.
-                metrics |= {
-                    f"{split}_loss": scores.loss if isfinite(scores.loss) else None,
-                    f"{split}_accuracy": scores.accuracy,
-                }
-        key = f"{VALIDATION}_accuracy"
-        is_best = key in metrics and all(metrics[key] > earlier.get(key, -1) for earlier in self.history)
+                metrics |= {f"{split}_{name}": value for name, value in scores.metrics.items()}
+        since_best = self._scorings_since_best([*self.history, metrics])
+        is_best = since_best == 0 and is_scored
+        if self.recipe.patience and (since_best or 0) >= self.recipe.patience and self.step < self.steps:
+            metrics[STOPPED_EARLY] = True
         self.history.append(metrics)
         self.work.totals.zero_()
         self.seconds = 0.0
         self.display.epoch(title, metrics)
         if self.distributed.leads:
             self._report(is_best)
-        self._save_if(self.step == self.steps or time.perf_counter() - self.saved_at > SAVE_RATIO * self.save_seconds)
+        self._save_if(self._is_over() or time.perf_counter() - self.saved_at > SAVE_RATIO * self.save_seconds)
+        if STOPPED_EARLY in metrics:
+            self.display.say(
+                f"stopped early, with no gain on validation in {since_best} scorings; --best uses the best"
+            )
+        if self.on_epoch and self.distributed.leads:
+            self.on_epoch(dict(metrics))
 
-    def _report(self, is_best: bool) -> None:
+    def _scorings_since_best(self, history: list[dict[str, float]]) -> int | None:
+        key = f"{VALIDATION}_{self.task.chosen_by}"
+        sign = -1 if self.task.chosen_by == "loss" else 1
+        merits = [-torch.inf if epoch[key] is None else sign * epoch[key] for epoch in history if key in epoch]
+        return len(merits) - 1 - merits.index(max(merits)) if merits else None
+
+    def _draw(self) -> None:
         from ..plots.curves import draw_curves
 
+        draw_curves({self.record.network: [(self.record.seed, self.history)]}, self.run.folder / "curves.png")
+
+    def _report(self, is_best: bool) -> None:
         if is_best:
             save_tensors(self.run.folder / BEST, self.result.state_dict())
         self.run.write_metrics(self.history)
-        draw_curves({self.record.network: [(self.record.seed, self.history)]}, self.run.folder / "curves.png")
+        self._draw()
         if self.record.tensorboard:
             board = require("torch.utils.tensorboard", "tensorboard", "TensorBoard")
             # purge_step hides what a run that was killed had logged after its checkpoint.
@@ -181,10 +215,10 @@ class Trainer:
                     writer.add_scalar(name, torch.nan if value is None else value, len(self.history))
 
     def _save_if(self, due: bool) -> None:
-        loss, right, is_due, is_signalled = self._totals(due)
+        loss, tally, is_due, is_signalled = self._totals(due)
         if is_due or is_signalled:
-            self.save((loss, right))
-        if is_signalled and self.step < self.steps:
+            self.save((loss, tally))
+        if is_signalled and not self._is_over():
             raise Stopped(self.run, self.signals.number or signal.SIGTERM)
 
     def _parts(self) -> dict[str, dict[str, Tensor]]:
@@ -196,7 +230,7 @@ class Trainer:
         self.distributed.share_buffers(self.model)
         self._require_finite_weights()
         if self.distributed.leads:
-            state = {"step": self.step, "seconds": self.seconds, "totals": totals, "history": self.history}
+            state = {"step": self._steps_taken(), "seconds": self.seconds, "totals": totals, "history": self.history}
             state |= {"scaler": self.work.scaler.state_dict(), "plans": tuning.snapshot(self.distributed.device)}
             tensors = {f"{part}/{key}": value for part, own in self._parts().items() for key, value in own.items()}
             # The checkpoint comes last, so that resuming writes again whatever a kill left out.
@@ -207,12 +241,8 @@ class Trainer:
         self.save_seconds = self.saved_at - start
 
     def restore(self) -> None:
-        for leftover in (
-            self.run.folder.glob(".*.tmp") if self.distributed.leads else ()
-        ):  # from a write that was killed
-            leftover.unlink()
         if not (self.run.folder / CHECKPOINT).exists():
-            if not self.record.pretrained and len(self.run.metrics()) <= 1:
+            if not (self.record.pretrained or self.record.module) and len(self.run.metrics()) <= 1:
                 return  # it stopped before its first save, and the seed gives the same first weights again
             hint = f"start a new run, with --pretrained {self.run.folder} to keep its weights"
             raise error("run", f"{self.run.folder} has no {CHECKPOINT} to resume from", hint=hint)
@@ -222,12 +252,15 @@ class Trainer:
         def part(name: str) -> dict[str, Tensor]:
             return {key.removeprefix(f"{name}/"): value for key, value in tensors.items() if key.startswith(f"{name}/")}
 
-        self.model.load_state_dict(part("model"))
+        self.run.load_into(self.model, part("model"))
         self.optimizer.restore(part("optimizer"))
         if self.average:
             self.average.model.load_state_dict(part("average"))
         if state["scaler"]:
             self.work.scaler.load_state_dict(state["scaler"])
-        self.step, self.seconds, self.history = state["step"], state["seconds"], state["history"]
+        self.seconds, self.history = state["seconds"], state["history"]
+        # An epoch may have lost a step, if an image that went bad has been removed.
+        into_epoch = state["step"] - (self.history[-1]["step"] if self.history else 0)
+        self.step = len(self.history) * len(self.sizes) + min(into_epoch, len(self.sizes) - 1)
         self.work.totals += torch.tensor(state["totals"], device=self.distributed.device) * self.distributed.leads
         tuning.restore(state["plans"], self.distributed.device)

@@ -1,67 +1,88 @@
-"""Starting from other weights."""
+"""Starting from other weights: for the whole network, or for labelled parts of it."""
 
+import os
 import pickle
-from collections.abc import Iterable
+import re
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from ..data.downloads import timing_out
+from ..data.samples import listed
 from ..diagnostics import error
-from ..interop.hubs import torchvision_weights
-from ..ir.recipe import CenterCrop, Preprocessing
-from ..support.extras import require
+from ..elaborate import Program
+from ..interop.hubs import FORMS, hub_model, is_hub_name
+from ..ir import Network
+from ..ir.recipe import Preprocessing
+from .heads import with_rows_by_name
 from .optimizer import is_under, require_labels
 from .run import Run, load_tensors
 
+WHOLE = ""  # the label of the whole network
 SHOWN_MISMATCHES = 8
 
 
 class Pretrained(NamedTuple):
+    name: str
     weights: dict[str, Tensor]
-    preprocessing: Preprocessing | None = None  # what the weights were trained with, where the source says
+    # What the weights were trained with, where the source says.
+    preprocessing: Preprocessing | None = None
+    task: str | None = None
+    classes: tuple[str, ...] = ()
+
+
+def by_label(given: Any) -> dict[str, str]:
+    """From a source, a list of sources that may start with LABEL=, or a dict of them."""
+    if isinstance(given, Mapping):
+        pairs = list(given.items())
+    else:
+        pairs = [(WHOLE, source) for source in (given if isinstance(given, list | tuple) else [given]) if source]
+    found: dict[str, str] = {}
+    for label, source in pairs:
+        if not (isinstance(label, str) and isinstance(source, str | os.PathLike)):
+            raise error("argument", f"pretrained takes files, runs or {FORMS}, and not a {type(source).__name__}")
+        # The name of a sweep's run has an equals sign too.
+        if not label and isinstance(source, str) and re.match(r"[\w.-]+=.", source) and not os.path.exists(source):
+            label, _, source = source.partition("=")
+        if label in found:
+            raise error("argument", f"there are two sources of pretrained weights for {label or 'the whole network'}")
+        found[label] = os.fspath(source)
+    return found
+
+
+def of_recipe(program: Program) -> dict[str, str]:
+    """A file that a spec names is looked for beside the spec first."""
+    folder = Path(program.sources.main.name).parent
+    return {
+        label: str(folder / source) if os.path.exists(folder / source) else source
+        for label, source in by_label(program.recipe.pretrained).items()
+    }
 
 
 def fetch(source: str) -> Pretrained:
-    """`source` is a file, a run, `torchvision:NAME` or `timm:NAME`."""
-    hub, _, name = source.partition(":")
-    if hub in ("torchvision", "timm"):
-        try:
-            with timing_out():
-                return _torchvision(name) if hub == "torchvision" else _timm(name)
-        except (OSError, RuntimeError) as problem:
-            hint = "check the name and the network, or pass a downloaded file"
-            raise error("download", f"can't get {source}: {str(problem).strip().splitlines()[0]}", hint=hint) from None
+    """`source` is a file, a run or a hub's model."""
+    if is_hub_name(source):
+        model, preprocessing = hub_model(source, pretrained=True)
+        return Pretrained(source, model.state_dict(), preprocessing)
     path = Path(source).expanduser()
     if path.is_dir():
-        run = Run.open(path)
-        return Pretrained(run.weights(), run.record.preprocessing)
+        record = (run := Run.open(path)).record
+        return Pretrained(source, run.weights(), record.preprocessing, record.task, record.classes)
     if not path.is_file():
-        raise error("weights", f"there is no file or run {source!r}", hint="or write torchvision:NAME or timm:NAME")
-    return Pretrained(load_tensors(path)[0] if path.suffix == ".safetensors" else _torch_file(path))
+        raise error("weights", f"there is no file or run {source!r}", hint=f"or write one of {FORMS}")
+    return Pretrained(source, load_tensors(path)[0] if path.suffix == ".safetensors" else _torch_file(path))
 
 
-def _torchvision(name: str) -> Pretrained:
-    from torchvision import models
-
-    weights = torchvision_weights(name, "weights")
-    own = weights.transforms()
-    fit = CenterCrop(fraction=own.crop_size[0] / own.resize_size[0], interpolation=own.interpolation.value)
-    preprocessing = Preprocessing(input=(3, own.crop_size[0], own.crop_size[0]), fit=fit, mean=own.mean, std=own.std)
-    # Through the model, which brings the keys of old files up to date.
-    return Pretrained(models.get_model(name, weights=weights).state_dict(), preprocessing)
-
-
-def _timm(name: str) -> Pretrained:
-    timm = require("timm", "timm", "a timm model")
-    model = timm.create_model(name, pretrained=True)
-    own = timm.data.resolve_model_data_config(model)
-    fit = CenterCrop(fraction=min(1.0, own["crop_pct"]), interpolation=own["interpolation"])
-    return Pretrained(
-        model.state_dict(), Preprocessing(input=own["input_size"], fit=fit, mean=own["mean"], std=own["std"])
-    )
+def leading(sources: Mapping[str, Pretrained], is_overridden: bool) -> Pretrained | None:
+    """The source whose preprocessing the run takes."""
+    known = [(source, source.preprocessing) for source in sources.values() if source.preprocessing]
+    for source, own in known[1:]:
+        if (own.mean, own.std) != (known[0][1].mean, known[0][1].std) and not is_overridden:
+            message = f"{known[0][0].name} and {source.name} were trained with different normalisations"
+            raise error("weights", message, hint="choose one, with --set train.normalize=...")
+    return known[0][0] if known else None
 
 
 def _torch_file(path: Path) -> dict[str, Tensor]:
@@ -82,14 +103,29 @@ def _torch_file(path: Path) -> dict[str, Tensor]:
     return found
 
 
-def load_into(model: nn.Module, weights: dict[str, Tensor], reset: Iterable[str]) -> list[str]:
-    """Load all but the keys under `reset`, and return those. Any other difference is an error."""
-    own = model.state_dict()
-    require_labels((label for label in reset if not any(is_under(key, label) for key in weights)), model, "--reset")
-    skipped = [key for key in {**own, **weights} if any(is_under(key, label) for label in reset)]
+def _for_part(weights: dict[str, Tensor], own: Sequence[str], label: str) -> tuple[dict[str, Tensor], list[str]]:
+    """The weights under the network's keys, and the source's layers that lie beyond the end of the part."""
+    inside = {key: value for key, value in weights.items() if is_under(key, label)}
+    if inside.keys() & set(own):  # they come from a network with the same part
+        return inside, []
+    children = [key.removeprefix(f"{label}.").partition(".")[0] for key in own]
+    layers = {key.rpartition(".")[0] for key in own}
+    found, beyond = {}, dict[str, None]()
+    for key, value in weights.items():
+        child, layer = key.partition(".")[0], f"{label}.{key}".rpartition(".")[0]
+        # A part may end in the middle of its last child, as VGG's features do, where those are a plain row.
+        is_cut_off = child == children[-1] and key.count(".") == 2 and layer not in layers
+        if child not in children or is_cut_off:
+            beyond[key.rpartition(".")[0] if is_cut_off else child] = None
+        else:
+            found[f"{label}.{key}"] = value
+    return found, list(beyond)
+
+
+def _require_fit(own: Mapping[str, Tensor], weights: Mapping[str, Tensor], source: str) -> None:
     problems = {}
     for key in {**own, **weights}:
-        if key in skipped or (key not in weights and key.endswith("num_batches_tracked")):
+        if key not in weights and key.endswith("num_batches_tracked"):
             continue
         if key not in weights or key not in own:
             problems[key] = "is not in the network" if key in weights else "is not in the weights"
@@ -99,6 +135,36 @@ def load_into(model: nn.Module, weights: dict[str, Tensor], reset: Iterable[str]
         lines = [f"\n  {key} {problem}" for key, problem in list(problems.items())[:SHOWN_MISMATCHES]]
         layers = dict.fromkeys(key.rpartition(".")[0] or key for key in problems)
         hint = f"to start those layers afresh, add --reset {' --reset '.join(layers)}" if len(layers) <= 4 else None
-        raise error("weights", f"{len(problems)} keys of the weights don't fit the network:{''.join(lines)}", hint=hint)
-    model.load_state_dict({key: value for key, value in weights.items() if key not in skipped}, strict=False)
-    return skipped
+        raise error("weights", f"{len(problems)} keys of {source} don't fit the network:{''.join(lines)}", hint=hint)
+
+
+def load_all(
+    model: nn.Module,
+    network: Network | None,
+    sources: Mapping[str, Pretrained],
+    reset: Sequence[str] = (),
+    classes: Sequence[str] = (),
+) -> list[str]:
+    """Load all but the keys under `reset`, and say what was done. Any other difference is an error."""
+    state, remarks = model.state_dict(), []
+    require_labels(sources.keys() - {WHOLE}, model, "pretrained")
+    foreign = [key for source in sources.values() for key in source.weights]
+    require_labels((label for label in reset if not any(is_under(key, label) for key in foreign)), model, "--reset")
+    for label, source in sources.items():
+        own = {key: value for key, value in state.items() if not label or is_under(key, label)}
+        weights, beyond = _for_part(source.weights, list(own), label) if label else (source.weights, [])
+        # Sources drop the heads that only help in training.
+        sides = [side.step.name for side in network.side_outputs] if network else []
+        dropped = [name for name in sides if not any(is_under(key, name) for key in weights)]
+        fresh = [key for key in {**own, **weights} if any(is_under(key, name) for name in (*reset, *dropped))]
+        parts = [other for other in sources if other != label and (not label or is_under(other, label))]
+        skipped = {*fresh, *(key for key in {**own, **weights} if any(is_under(key, part) for part in parts))}
+        own, weights = ({key: each[key] for key in each if key not in skipped} for each in (own, weights))
+        weights, about_head = with_rows_by_name(model, network, weights, source.classes, classes)
+        _require_fit(own, weights, source.name)
+        model.load_state_dict(weights, strict=False)
+        notes = [f"loaded {source.name} into {label}" if label else f"loaded {source.name}"]
+        notes += [f"left out its {listed(beyond)}"] if beyond else []
+        notes += [f"starting afresh: {', '.join(fresh)}"] if fresh else []
+        remarks.append("; ".join([*notes, *about_head]))
+    return remarks

@@ -1,11 +1,14 @@
 """What the user sees while a network trains. All of it goes to standard error."""
 
 import time
+import warnings
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn
 
 from ..emit.table import duration
+from ..runs.measures import MEASURES, headline
+from .distributed import leads
 
 # Without a terminal there is no bar, so a line stands in for it this often.
 LINE_SECONDS = 60
@@ -27,6 +30,13 @@ class Display:
     def say(self, text: str) -> None:
         self.console.print(text)
 
+    def warn(self, text: str) -> None:
+        """Even a quiet run gives these, as Python warnings."""
+        if not self.console.quiet:
+            self.say(f"warning: {text}")
+        elif leads():
+            warnings.warn(text, stacklevel=2)
+
     def step(self, epoch: str, done: int, total: int) -> None:
         now = time.perf_counter()
         if not self.steps_seen:  # the first step may compile, so the clock starts after it
@@ -41,9 +51,8 @@ class Display:
 
     def epoch(self, epoch: str, metrics: dict[str, float]) -> None:
         parts = [f"epoch {epoch}", f"loss {metrics['train_loss']:.4f}"]
-        parts += [
-            f"{split} {metrics[key]:.2%}"
-            for split in ("train", "val", "test")
-            if (key := f"{split}_accuracy") in metrics
-        ]
+        for split in ("train", "val", "test"):
+            if (name := headline(metrics, split)) and (split, name) != ("train", "loss"):
+                title = "" if name == "accuracy" else f"{MEASURES[name].title} "
+                parts.append(f"{split} {title}{MEASURES[name].text(metrics[f'{split}_{name}'])}")
         self.say("  ".join([*parts, f"{metrics['images_per_second']:,.0f} images/s"]))

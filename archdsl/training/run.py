@@ -1,25 +1,40 @@
 """A run with its tensors."""
 
-from collections.abc import Iterator, Mapping
+import copy
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock, Timeout
 from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
 
+from ..data.catalog import require_one_meaning
 from ..diagnostics import error
 from ..ir import Network
-from ..runs.folder import BEST, LOCK, WEIGHTS, RunFolder
+from ..runs.folder import BEST, LOCK, WEIGHTS, RunFolder, require_location
 from ..runtime import build
 from ..support.files import replacing
+from ..tasks.regression import InOwnUnits
+
+
+def _unshared(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """safetensors refuses channels-last tensors, and tied weights."""
+    found, seen = {}, set()
+    for key, tensor in tensors.items():
+        tensor = tensor.detach().cpu().contiguous()
+        address = tensor.untyped_storage().data_ptr()
+        found[key] = tensor.clone() if address in seen else tensor
+        seen.add(address)
+    return found
 
 
 def save_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: dict[str, str] | None = None) -> None:
     try:
         with replacing(path) as scratch:
-            save_file({key: tensor.detach().cpu().contiguous() for key, tensor in tensors.items()}, scratch, metadata)
+            save_file(_unshared(tensors), scratch, metadata)
     except (OSError, SafetensorError) as problem:
         hint = "the file from before, if any, is whole; free some space and use --resume"
         raise error("file", f"can't write {path}: {problem}", hint=hint) from None
@@ -45,6 +60,19 @@ def locked(folder: Path, waits: bool = False) -> Iterator[None]:
 
 
 class Run(RunFolder):
+    # What a run of a Python module, or with a Python loss, can't store. The caller gives them again.
+    module: nn.Module | None = None
+    loss: Callable[[Any, Any], Tensor] | None = None
+
+    def data_arguments(self, data: Any, data_dir: Any) -> tuple[Any, Any, tuple[str, ...], str, tuple[str, ...]]:
+        """What opens the data set that the user names, or else the run's own."""
+        record = self.record
+        if data is None and record.data is None:
+            raise error("data", f"{self.folder} was trained on torch Datasets, so the data must be given again")
+        require_one_meaning(data, data_dir)
+        place = record.data if data is None else data
+        return place, data_dir or record.data_dir, record.recipe.splits, record.task, record.recipe.targets
+
     def weights(self, best: bool = False) -> dict[str, Tensor]:
         path = self.folder / (BEST if best else WEIGHTS)
         if not path.exists():
@@ -54,12 +82,32 @@ class Run(RunFolder):
             )
         return load_tensors(path)[0]
 
-    def trained(self, network: Network, best: bool = False) -> nn.Module:
+    def trained(self, network: Network | None = None, best: bool = False) -> nn.Module:
         """The network with its weights, in eval mode."""
-        model = build(network)
+        model = copy.deepcopy(self.module) if self.module is not None else build(network or self.program().network)
+        self.load_into(model, self.weights(best))
+        return model.eval()
+
+    def in_own_units(self, model: nn.Module) -> nn.Module:
+        """The trained `model`, made to give a regression's values as the data has them."""
+        if self.record.outputs.std:
+            model.register_forward_hook(InOwnUnits(self.record.outputs))
+        return model
+
+    def load_into(self, model: nn.Module, weights: Mapping[str, Tensor]) -> None:
         try:
-            model.load_state_dict(self.weights(best))
+            model.load_state_dict(weights)
         except RuntimeError as problem:
             reason = str(problem).splitlines()[1].strip()[:300]
             raise error("weights", f"the weights in {self.folder} don't fit this network: {reason}") from None
-        return model.eval()
+
+
+def opened(run: Any, module: nn.Module | None = None, loss: Callable[[Any, Any], Tensor] | None = None) -> Run:
+    """The run in a folder, with the module and the loss that are given, or else those that `train` left on it."""
+    require_location(run)
+    found = Run.open(run)
+    found.module = getattr(run, "module", None) if module is None else module
+    found.loss = getattr(run, "loss", None) if loss is None else loss
+    if found.module is not None and not found.record.module:
+        raise error("argument", f"{found.folder} has a spec of its own, so it takes no model")
+    return found

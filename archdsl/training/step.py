@@ -5,13 +5,12 @@ from contextlib import nullcontext
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
+from torch.utils._pytree import tree_map_only
 
 from ..data.augment import Batch, Pipeline
-from ..ir.recipe import Recipe
-from ..runtime import main_output
+from ..tasks import Task
 from .backup import State
 from .distributed import Distributed
 from .hardware import autocast
@@ -29,17 +28,18 @@ class Step:
         model: nn.Module,
         optimizer: Optimizer,
         pipeline: Pipeline,
-        recipe: Recipe,
+        task: Task,
         precision: str,
         distributed: Distributed,
-        side_weights: dict[str, float],
     ) -> None:
-        self.optimizer, self.pipeline, self.recipe = optimizer, pipeline, recipe
-        self.precision, self.distributed, self.side_weights = precision, distributed, side_weights
-        self.module = model
-        self.model: Callable[..., Any] = DistributedDataParallel(model) if distributed.size > 1 else model
+        self.optimizer, self.pipeline, self.task, self.recipe = optimizer, pipeline, task, task.recipe
+        self.precision, self.distributed, self.module = precision, distributed, model
+        self.model: Callable[..., Any] = model
+        if distributed.size > 1:
+            # Nothing says which weights a user's own module or loss will use.
+            self.model = DistributedDataParallel(model, find_unused_parameters=task.runs_foreign_code)
         self.scaler = torch.amp.GradScaler(distributed.device.type, enabled=precision == "fp16")
-        self.totals = torch.zeros(2, device=distributed.device)  # the loss and the right answers, summed over samples
+        self.totals = torch.zeros(2, device=distributed.device)  # the loss and the task's tally, summed over samples
         self.scaler.scale(self.totals)  # makes its tensors now, so that a first step can be undone
 
     def statistics(self) -> State:
@@ -54,13 +54,12 @@ class Step:
             "loss scales": scaler,
         }
 
-    def backward(self, images: Tensor, labels: Tensor, draws: Tensor, samples: int) -> None:
+    def backward(self, images: Any, labels: Any, draws: Tensor, samples: int) -> None:
         """`samples` is the size of the whole batch, of which this process may have a part."""
         # Two samples at least, which a batch norm needs.
-        count = max(1, min(self.recipe.accumulate, len(labels) // 2))
-        for index, part in enumerate(
-            zip(*(tensor.tensor_split(count) for tensor in (images, labels, draws)), strict=True)
-        ):
+        count = max(1, min(self.recipe.accumulate, len(draws) // 2))
+        for index in range(count):
+            part = _part((images, labels, draws), index, count)
             waits = isinstance(self.model, DistributedDataParallel) and index < count - 1
             with self.model.no_sync() if waits else nullcontext():  # type: ignore[attr-defined]
                 # DistributedDataParallel averages over processes, whose parts may differ in size.
@@ -81,23 +80,11 @@ class Step:
 
     def _loss(self, batch: Batch) -> Tensor:
         with autocast(self.distributed.device, self.precision):
-            outputs = self.model(batch.x)
-        totals = self._scored(main_output(outputs), batch)
+            outputs = self.model(*batch.inputs)
+        loss, totals = self.task.training_loss(outputs, batch)
         self.totals += totals.detach()
-        return sum(
-            (weight * self._scored(outputs[key], batch)[0] for key, weight in self.side_weights.items()), totals[0]
-        )
+        return loss
 
-    def _scored(self, scores: Tensor, batch: Batch) -> Tensor:
-        """The loss and the right answers, summed over samples."""
 
-        def against(labels: Tensor) -> Tensor:
-            losses = F.cross_entropy(
-                scores.float(), labels, reduction="none", label_smoothing=self.recipe.label_smoothing
-            )
-            return torch.stack([losses, scores.argmax(1) == labels])
-
-        results = against(batch.labels)
-        if batch.own_share is not None:
-            results = torch.lerp(against(batch.labels.roll(1)), results, batch.own_share)
-        return results.sum(1)
+def _part(batch: Any, index: int, count: int) -> Any:
+    return batch if count == 1 else tree_map_only(Tensor, lambda tensor: tensor.tensor_split(count)[index], batch)

@@ -11,22 +11,27 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ...analysis import Report
-from ...data.samples import TRAIN, DataSet
-from ...data.splits import for_training
+from ...data.catalog import place_of
+from ...data.samples import TRAIN
+from ...data.splits import with_held_out
+from ...data.survey import names_digest
 from ...diagnostics import ArchError, Diagnostic, error
 from ...elaborate import Program, Sources
-from ...emit.pytorch import pytorch_source
 from ...emit.table import aligned, size_in_bytes
 from ...runs import RunFolder, is_run
 from ...runs.comparison import Designs
 from ...runs.folder import runs_in
-from ...training.fitting import Look, Request, fit_classifier, look_at
-from ...training.launch import first_model
+from ...runs.identity import identity, network_digest
+from ...training.fitting import Look, Plan, look_at, plan_of
+from ...training.models import first_model
+from ...training.request import Request
 
 MAX_RUNS = 10_000
 NAME_LENGTH = 100
 # The backward pass costs about twice the forward one.
 PASSES_A_STEP = 3
+# Left out of the identity by which earlier runs are looked up, and compared one by one.
+LOOSE = ("seed", "precision", "digests", "reset")
 
 
 class Job(NamedTuple):
@@ -58,12 +63,13 @@ class Sweep:
         self.folder, self.seeds = Path(base.out or ""), range(base.seed, base.seed + seeds)
         self.failures: list[Diagnostic] = []
         self._look: Look = cache(look_at)
-        self._designs, self._on_cpu = Designs(), on_cpu
+        self._on_cpu, designs = on_cpu, Designs()
         self._runs: dict[tuple[int, str], list[RunFolder]] = {}
         for run in map(RunFolder.open, runs_in(self.folder)):
-            self._runs.setdefault((run.record.seed, run.record.recipe.model_dump_json()), []).append(run)
+            key = run.record.seed, identity(run.record, designs.of(run).digest, LOOSE)
+            self._runs.setdefault(key, []).append(run)
         self._names = {path.name.lower() for path in self.folder.glob("*")}
-        self._seen: set[tuple[str, str]] = set()
+        self._seen: set[str] = set()
         self.variants: list[Planned] = []
         problems: dict[str, Diagnostic] = {}
         # The specs are read once, so that editing one while the sweep runs changes nothing in it.
@@ -73,7 +79,13 @@ class Sweep:
                 self._add(replace(base, spec=spec, overrides={**base.overrides, **varied}), varied)
             except ArchError as problem:
                 for found in problem.diagnostics:
-                    if found.code in ("data", "image", "download", "file"):  # every variant would meet it, slowly
+                    if found.code in (
+                        "data",
+                        "image",
+                        "mask",
+                        "download",
+                        "file",
+                    ):  # every variant would meet it, slowly
                         raise
                     note = f"in the variant {_title(spec, varied)}"
                     problems.setdefault(str(found), found._replace(notes=(*found.notes, note)))
@@ -81,39 +93,26 @@ class Sweep:
             raise ArchError(*problems.values())
 
     def _add(self, request: Request, varied: dict[str, Any]) -> None:
-        program, data, start_from = fit_classifier(request, self._look)
-        first_model(request, program, start_from, self._on_cpu)
-        source = pytorch_source(program.network)
-        if (identity := (source, program.recipe.model_dump_json())) in self._seen:
+        plan = plan_of(request, self._look)
+        first_model(request, plan, self._on_cpu)
+        program, network = plan.program, network_digest(plan.program.network)
+        if (whole := identity(plan.settings, network)) in self._seen:
             return  # such as depths of 1 and 1.0
-        self._seen.add(identity)
+        self._seen.add(whole)
         values = {name: str(program.overrides[name]) for name in varied}
-        recipe, jobs = program.recipe, []
-        whole = self._look(request.data, request.data_dir, recipe.splits)[0]
+        loose, jobs = identity(plan.settings, network, LOOSE), []
         for seed in self.seeds:
             own = replace(request, seed=seed)
-            # The seed decides which images are held out.
-            earlier = self._earlier(own, identity, for_training(whole, recipe, seed) if data.held_out else data)
+            # A run counts by what it is, not by its name. So a grid can grow, and an edited spec trains again.
+            matches = [run for run in self._runs.get((seed, loose), ()) if _is_run_of(run, own, plan)]
+            earlier = max(matches, key=RunFolder.is_finished, default=None)
             if earlier and request.precision == "auto":
                 # On a CPU "auto" is timed and may fall the other way, but a variant's seeds must stay alike.
                 request = replace(request, precision=earlier.record.precision)
             title = _title(program.sources, {**values, "seed": seed})
             own.out = earlier.folder if earlier else self._new_folder(title)
             jobs.append(Job(title, own, bool(earlier)))
-        self.variants.append(Planned(program, values, len(data.splits[TRAIN]), jobs))
-
-    def _earlier(self, request: Request, identity: tuple[str, str], data: DataSet) -> RunFolder | None:
-        """A run counts by what it is, not by its name. So a grid can grow, and an edited spec trains again."""
-        source, recipe = identity
-        matches = [
-            run
-            for run in self._runs.get((request.seed, recipe), ())
-            if (run.record.data_fingerprint, run.record.pretrained, run.record.optimize)
-            == (data.fingerprint(), request.pretrained, request.optimize)
-            and request.precision in ("auto", run.record.precision)
-            and self._designs.of(run).source == source
-        ]
-        return max(matches, key=RunFolder.is_finished, default=None)
+        self.variants.append(Planned(program, values, len(plan.data.splits[TRAIN]), jobs))
 
     def _new_folder(self, title: str) -> Path:
         stem = re.sub(r"[^\w.=+-]+", "_", title).strip("._").encode()[:NAME_LENGTH].decode(errors="ignore")
@@ -153,6 +152,21 @@ class Sweep:
         return f"{aligned(rows, range(1 + len(names), len(rows[0])))}\n\n{total}"
 
 
+def _is_run_of(run: RunFolder, request: Request, plan: Plan) -> bool:
+    record, settings = run.record, plan.settings
+    if request.precision not in ("auto", record.precision):
+        return False
+    if record.format > 1:
+        return (record.digests, record.reset) == (settings.digests, settings.reset)
+    # Format 1 knows only its images' names, which another data set may share, so their place must be the same too.
+    if record.data != place_of(request.data, plan.whole):
+        return False
+    try:
+        return names_digest(with_held_out(plan.whole, record.recipe, run.held_out())) == record.digests["names"]
+    except ArchError:  # an image that it held out is gone
+        return False
+
+
 def _title(spec: Sources, values: Mapping[str, Any]) -> str:
     return " ".join([Path(spec.main.name).stem, *(f"{name}={value}" for name, value in values.items())])
 
@@ -160,6 +174,8 @@ def _title(spec: Sources, values: Mapping[str, Any]) -> str:
 def _require_grid(base: Request, specs: int, vary: Mapping[str, Sequence[Any]], seeds: int) -> None:
     if not isinstance(base.data, str | os.PathLike):
         raise error("data", "a sweep's data must be a name or a folder, since other processes read it")
+    if base.loss or base.on_epoch:
+        raise error("argument", "a sweep trains in other processes, so it takes no Python function")
     if type(seeds) is not int or seeds < 1:
         raise error("argument", f"seeds must be a whole number above 0, but got {seeds!r}")
     for name, values in vary.items():

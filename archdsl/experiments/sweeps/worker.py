@@ -13,7 +13,8 @@ from queue import SimpleQueue
 
 from ...diagnostics import ArchError
 from ...training import launch
-from ...training.fitting import Request, look_at
+from ...training.fitting import look_at
+from ...training.request import Request
 from ...training.run import locked
 
 RESULT = "\0"  # in the output, it stands before a job's error message or null

@@ -7,32 +7,17 @@ from pathlib import Path
 from torch import nn
 
 from ...diagnostics import error, suggest
-from ...support.extras import require
-from ..hubs import torchvision_weights
+from ..hubs import FORMS, hub_model, is_hub_name
 
 
 def named_model(source: str) -> tuple[nn.Module, tuple[int, ...] | None]:
     """The model, without pretrained weights, and its usual input if it has one."""
+    if is_hub_name(source):
+        model, preprocessing = hub_model(source)
+        return model, preprocessing.input
     place, _, name = source.rpartition(":")
-    if place == "torchvision":
-        from torchvision import models
-
-        side = torchvision_weights(name, "import").transforms().crop_size[0]
-        # These two warn about their slow initialisation unless told what to do. A ViT is built for 224 pixels.
-        options = {"init_weights": False} if name in ("googlenet", "inception_v3") else {}
-        model = models.get_model(name, **options)
-        return model, (3, *[getattr(model, "image_size", side)] * 2)
-    if place == "timm":
-        timm = require("timm", "timm", "a timm model")
-        try:
-            model = timm.create_model(name)
-        except RuntimeError as problem:
-            raise error(
-                "import", f"timm can't make {name!r}: {problem}", hint=suggest(name, timm.list_models())
-            ) from None
-        return model, tuple(model.pretrained_cfg["input_size"])
     if not place.endswith(".py"):
-        raise error("import", f"{source!r} names no model", hint="write torchvision:NAME, timm:NAME or FILE.py:CLASS")
+        raise error("import", f"{source!r} names no model", hint=f"write {FORMS} or FILE.py:CLASS")
     return _from_file(Path(place), name), None
 
 

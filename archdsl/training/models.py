@@ -1,0 +1,81 @@
+"""The model that a run trains: its first weights, its frozen parts, and its fast path."""
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
+
+from ..diagnostics import error
+from ..fastpath import disagreement, fast_path_of, optimized
+from ..ir import Network, layers_of, unused_layers
+from ..runs.record import Settings
+from ..runtime import build
+from . import pretrained
+from .distributed import Distributed
+from .fitting import Plan
+from .hardware import cause
+from .optimizer import enter_training, freeze, require_labels
+from .placement import place
+from .progress import Display
+from .request import Request
+
+CHECKED_IMAGES = 16  # the plain path is slow, and may need far more memory than the fast one
+COPIES_TO_TRAIN = 4  # the weights, their gradients, the optimiser's state and a copy to check the fast path on
+
+
+def first_model(request: Request, plan: Plan, on_cpu: bool) -> tuple[nn.Module, list[str]]:
+    """The model before its first step, and what to tell the user of its pretrained weights."""
+    recipe, model, network = plan.settings.recipe, request.module, None
+    if isinstance(model, torch.jit.ScriptModule) or (model is not None and any(map(is_lazy, model.parameters()))):
+        raise error("argument", "train takes a plain nn.Module whose weights exist, and no scripted or lazy one")
+    if model is None:
+        model = build(network := plan.program.network, COPIES_TO_TRAIN if on_cpu else 1)
+    require_labels(recipe.freeze, model, "freeze")
+    require_labels(recipe.lr_scale, model, "lr_scale")
+    return model, pretrained.load_all(model, network, plan.sources, request.reset, plan.settings.classes)
+
+
+def _idle_layers(network: Network, uses_every_output: bool) -> set[str]:
+    """Weights that no output depends on get no gradient, which DistributedDataParallel would wait for."""
+    sides = [side.step.output for side in network.side_outputs if side.weight or uses_every_output]
+    unused = {layer.output: layer.name for layer in unused_layers(network, [network.body.output, *sides])}
+    return {*unused.values()} - {layer.name for layer in layers_of(network.body) if layer.output not in unused}
+
+
+def placed(model: nn.Module, network: Network | None, settings: Settings, distributed: Distributed) -> nn.Module:
+    """On its device and in training mode, but still plain. A user's own module has no `network`."""
+    recipe = settings.recipe
+    if recipe.batch < distributed.size:
+        raise error("recipe", f"a batch of {recipe.batch} can't be shared among {distributed.size} processes")
+    freeze(model, [*recipe.freeze, *(_idle_layers(network, "loss" in settings.digests) if network else ())])
+    if not any(parameter.requires_grad for parameter in model.parameters()):
+        raise error("recipe", "there is nothing to train: the network has no weights, or all are frozen")
+    model = place(model, distributed.device, settings.optimize and network is not None)
+    enter_training(model, recipe.freeze)
+    return model
+
+
+def sped_up(model: nn.Module, network: Network | None, settings: Settings, distributed: Distributed) -> nn.Module:
+    # The fast path has no kernels for Apple's GPUs, which also get channels-last weights wrong.
+    if not (settings.optimize and network) or distributed.device.type == "mps":
+        return model
+    return optimized(model, network, replayed=distributed.can_capture and "loss" not in settings.digests)
+
+
+def verify(model: nn.Module, sample: tuple[Tensor, ...], display: Display) -> None:
+    path = fast_path_of(model)
+    if not path:
+        return
+    try:
+        # Noise breaks the ties of flat regions, which rounding would let the two paths break differently.
+        noisy = [x + 0.1 * torch.randn_like(x) if x.is_floating_point() else x for x in sample]
+        problem = disagreement(model, *(x[:CHECKED_IMAGES] for x in noisy))
+        if not problem:
+            path.applies(model, *sample)  # settles which path this batch size takes
+            return
+        verdict = f"disagrees with the plain module ({problem})"
+    except Exception as failure:
+        if "more than 1 value per channel" in str(failure):
+            raise error("recipe", "a batch norm in this network needs a batch of 2 or more in each process") from None
+        verdict = f"failed its check ({cause(failure)})"
+    display.say(f"warning: the fast path {verdict}, so the plain one is used")
+    path.enabled = False

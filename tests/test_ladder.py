@@ -98,7 +98,7 @@ def test_every_task_is_captured(rig, task, tmp_path):
             .replace(" -> global_avgpool", "")
             .replace("linear(classes)", "conv(classes, 1)")
         )
-        data = make_scenes(tmp_path / "scenes", 30)
+        data = make_scenes(tmp_path / "scenes", 30, [(8, 8)])
     expected = rig.eager("adamw", data=data)
     rig.assert_same(rig.train("adamw", data=data), expected)
     assert len(rig.replays) == FULL_STEPS + 1 and not rig.warnings()

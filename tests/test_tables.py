@@ -63,8 +63,14 @@ def test_one_column(cells, task, found, classes, labels):
     assert (data.task, data.classes, data.splits["train"].labels.tolist()) == (found, classes, labels)
 
 
+@pytest.mark.parametrize("header", ["image,animal,Remarks", "image,label,width"])
+def test_a_column_that_holds_no_labels_is_named(header):
+    data = read(f"{header}\nin/a.png,cat,3.5\nin/b.png,dog,")
+    assert (data.classes, data.warnings) == (["cat", "dog"], (f"left out the columns {header.split(',')[2]!r}",))
+
+
 def test_columns_of_flags_with_a_split():
-    text = "File,cat,dog,Split,note\nin/a.png,1,FALSE,Train,x\nin/b.png,0,TRUE,valid,y\nin/c.png,1,FALSE,train,z"
+    text = "File,cat,dog,Split,camera\nin/a.png,1,FALSE,Train,x\nin/b.png,0,TRUE,valid,y\nin/c.png,1,FALSE,train,z"
     with pytest.raises(ArchError, match=r"train.targets"):
         read(text)
     data = read(text, targets=("dog", "cat"))
@@ -82,6 +88,7 @@ def test_columns_of_flags_with_a_split():
         (["1.5", "", "N/A"], "line 3: in/b.png has no value under 'y', nor on lines 4"),
         (["cat", "dog", "#N/A"], "line 4: in/c.png has no value"),
         (["cat", "Cat", "dog"], "also spelt"),
+        (["cat", "cat.", "dog"], "also spelt"),
         (["cat dog", "cat", "dog"], "names of classes or lists of tags"),
         (["tench, Tinca", "goldfish", "shark"], "names of classes or lists of tags"),
     ],
@@ -100,6 +107,7 @@ def test_an_ambiguous_or_missing_label_gets_a_message(cells, message):
         ("image,y\nin/a.png,cat\nin/b,dog", r"missing: in/b \(line 3\)"),
         ("image,y\nin/a.png,1,5\nin/b.png,2", "line 2: there are more cells"),
         ("in/a.png,cat\nin/b.png,dog", "no header"),
+        ("image,a,b\nin/a.png,1.0E+00,0\nin/b.png,0,1?\nin/c.png,0,1", "line 3: '1.', under 'b', is not 0 or 1"),
         ("image,y\nin/a.png,cat\nin/a.png,dog", "another label on line 2"),
         ("image,y,split\nin/a.png,cat,train\nin/b.png,dog,tset", "line 3: 'tset' is not a split"),
         ("image,y,split,group\nin/a.png,cat,train,p\nin/b.png,dog,test,p", "the group 'p' is in test"),

@@ -16,13 +16,14 @@ from .samples import CLASSIFICATION, MULTILABEL, REGRESSION, TRAIN, DataSet, Sam
 from .tables import Table, image_path, is_image_name, is_number, read_numbers, read_table
 
 SPLIT, GROUP = "split", "group"
-FLAGS = {
-    **dict.fromkeys(("1", "1.0", "1,0", "1.00", "1,00", "true", "yes"), 1),
-    **dict.fromkeys(("0", "0.0", "0,0", "0.00", "0,00", "false", "no"), 0),
-}
+FLAGS = {"true": 1, "yes": 1, "false": 0, "no": 0}
 MISSING = frozenset({"", "-", "?", "n/a", "#n/a", "na", "nan", "null", "\\n", "#ref!", "#value!", "#div/0!"})
-_NO_LABEL = re.compile(r"|#|id|index|no\.?|unnamed: \d+|.*[_ ]id", re.IGNORECASE)
+_NO_LABEL = re.compile(
+    r"|#|id|index|no\.?|unnamed: \d+|.*[_ ]id|notes?|remarks?|comments?|description|url", re.IGNORECASE
+)
+_LABEL = re.compile(r"(labels?|class|tags|target)([_ ]name)?", re.IGNORECASE)
 _CLASS_ID = re.compile(r"(class|label|category)[_ ]id", re.IGNORECASE)
+_ZERO_OR_ONE = re.compile(r"([01])([.,]0*)?(e[-+]?0+)?")
 _SEPARATORS = re.compile(r"[;|,]")
 
 Labels = tuple[str, list[str], np.ndarray]  # the task, the names of the outputs, and each row's label
@@ -39,6 +40,10 @@ def read_labels(path: Path, task: str | None, targets: tuple[str, ...]) -> DataS
     groups = _groups(table, special[GROUP], splits) if GROUP in special else None
     rows = _distinct_rows(table, images, labels, splits)
     warnings = [f"left out the columns {listed([repr(name) for name in unused])}"] if unused else []
+    if task == MULTILABEL and (
+        blank := [table.lines[row] for row, cell in enumerate(table.columns[wanted[0]]) if not cell]
+    ):
+        warnings.append(f"an empty cell is read as no tags, on lines {listed(blank)}")
     if table.skipped:
         warnings.append(f"left out the lines around the table, which name no image: {listed(table.skipped)}")
     if len(rows) < len(images):
@@ -50,15 +55,20 @@ def read_labels(path: Path, task: str | None, targets: tuple[str, ...]) -> DataS
 
 def _label_columns(table: Table, targets: tuple[str, ...], taken: list[int]) -> tuple[list[int], list[str]]:
     """Their numbers, and the names of the columns that are left out."""
-    free = [column for column, cells in enumerate(table.columns) if column not in taken and any(cells)]
+    others = [column for column in range(len(table.header)) if column not in taken]
+    free = [column for column in others if any(table.columns[column])]
     names = [table.header[column] for column in free]
     if targets:
         if unknown := [name for name in targets if name not in names]:
             raise error("data", f"{table.path} has no column {unknown[0]!r}", hint=suggest(unknown[0], names))
         wanted = [free[names.index(name)] for name in targets]
     else:
-        wanted = [c for c, name in zip(free, names, strict=True) if not _NO_LABEL.fullmatch(name)]
-        wanted = wanted or [c for c, name in zip(free, names, strict=True) if _CLASS_ID.fullmatch(name)]
+        wanted = [column for column in free if not _NO_LABEL.fullmatch(table.header[column])]
+        called = [column for column in free if _LABEL.fullmatch(table.header[column])]
+        # Among columns of flags, "label" may be just another tag.
+        if len(called) == 1 and any(_kind(table.columns[column]) != "flags" for column in wanted):
+            wanted = called
+        wanted = wanted or [column for column in free if _CLASS_ID.fullmatch(table.header[column])]
     if not wanted:
         hint = f"to use a column that looks like an id, set train.targets=[{names[0]!r}]" if names else None
         raise error("data", f"{table.path} has no column of labels", hint=hint)
@@ -68,7 +78,10 @@ def _label_columns(table: Table, targets: tuple[str, ...], taken: list[int]) -> 
         if is_image_name(table.columns[column][0]):
             hint = "masks go in a folder `masks` beside `images`; for labels, pick the columns with train.targets"
             raise error("data", f"{table.path} has a second column of images, {table.header[column]!r}", hint=hint)
-    return wanted, [] if targets else [table.header[column] for column in free if column not in wanted]
+    unused = [
+        table.header[column] for column in others if column not in wanted and (column in free or table.header[column])
+    ]
+    return wanted, [] if targets else unused
 
 
 def _images(table: Table) -> list[Path]:
@@ -104,9 +117,15 @@ def _require_filled(table: Table, column: int, missing: frozenset[str] = MISSING
         raise table.error(rows[0], message, "fill it in, or remove the row")
 
 
+def _flag(cell: str) -> int:
+    """0 or 1, or else -1."""
+    match = _ZERO_OR_ONE.fullmatch(cell.lower())
+    return int(match[1]) if match else FLAGS.get(cell.lower(), -1)
+
+
 def _kind(cells: Sequence[str]) -> str:
     distinct = {cell for cell in set(cells) if cell.lower() not in MISSING}
-    if all(cell.lower() in FLAGS for cell in distinct):
+    if all(_flag(cell) >= 0 for cell in distinct):
         return "flags"
     # One "12 kg" among numbers is a mistake, and not a class.
     is_numeric = 2 * sum(map(is_number, distinct)) > len(distinct)
@@ -130,7 +149,9 @@ def _labels(table: Table, wanted: list[int], task: str | None) -> Labels:
             raise table.error(int(wrong[0]), "for classification, a row must have a 1 in exactly one column")
         return CLASSIFICATION, names, flags.argmax(1)
     if task != REGRESSION and (task or kinds != {"numbers"}):
-        for column in wanted if task == MULTILABEL else ():
+        # Among flags, a stray cell is a mistake that can be named.
+        is_stray = all(2 * sum(_flag(cell) >= 0 for cell in table.columns[c]) > len(table.lines) for c in wanted)
+        for column in wanted if task == MULTILABEL or is_stray else ():
             _flags(table, [column])
         hint = f'pick them in the recipe, or with --set "train.targets=[{names[-1]!r}]"'
         raise error(
@@ -150,7 +171,7 @@ def _flags(table: Table, wanted: list[int]) -> np.ndarray:
     for index, column in enumerate(wanted):
         _require_filled(table, column)
         cells = table.columns[column]
-        meanings = {cell: FLAGS.get(cell.lower(), -1) for cell in dict.fromkeys(cells)}
+        meanings = {cell: _flag(cell) for cell in dict.fromkeys(cells)}
         if wrong := [cell for cell, meaning in meanings.items() if meaning < 0]:
             raise table.error(cells.index(wrong[0]), f"{wrong[0]!r}, under {table.header[column]!r}, is not 0 or 1")
         flags[:, index] = [meanings[cell] for cell in cells]
@@ -187,8 +208,7 @@ def _are_lists(table: Table, column: int, distinct: list[str]) -> bool:
 def _from_names(table: Table, column: int, task: str | None) -> Labels:
     cells = table.columns[column]
     distinct = [cell for cell in dict.fromkeys(cells) if cell]
-    is_flags = all(cell.lower() in FLAGS for cell in distinct)
-    has_lists = task == MULTILABEL or (not task and not is_flags and _are_lists(table, column, distinct))
+    has_lists = task == MULTILABEL or (not task and _kind(distinct) != "flags" and _are_lists(table, column, distinct))
     by_spaces = not any(_SEPARATORS.search(cell) or cell.startswith("[") for cell in distinct)
     # An empty list is a label, but an empty name is none. A user who states the task may have a class called NA.
     _require_filled(table, column, (frozenset({""}) if task else MISSING) - ({""} if has_lists else set()))
@@ -196,7 +216,7 @@ def _from_names(table: Table, column: int, task: str | None) -> Labels:
     classes = sorted({name for cell in distinct for name in parsed[cell]}, key=_numbers_by_size)
     spellings: dict[str, str] = {}
     for name in (name for name in classes if len(name) > 1):  # in a set of letters, a and A are two classes
-        if (other := spellings.setdefault(name.casefold(), name)) != name:
+        if (other := spellings.setdefault(unicodedata.normalize("NFKC", name).casefold().rstrip(".\0"), name)) != name:
             row = next(row for row, cell in enumerate(cells) if name in parsed[cell])
             raise table.error(row, f"{name!r} is also spelt {other!r}", "spell each class in one way")
     numbers = {name: number for number, name in enumerate(classes)}

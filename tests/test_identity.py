@@ -55,6 +55,13 @@ def test_a_sweep_and_a_comparison_tell_the_same_runs_apart(fit, spec):
     assert sorted(row["seeds"] for row in archdsl.compare("runs").rows) == [1, 1, 2]
 
 
+def test_other_images_with_the_same_names_are_scored_whole(fit):
+    run = fit(make_folder(Path("colours"), 5))
+    other, grown = make_folder(Path("other"), 5, seed=1), shutil.copytree("colours", "grown")
+    save("grown/red/new.png", Image.new("RGB", (8, 8)))
+    assert [len(next(archdsl.batches(run, data))[1]) for data in (other, grown)] == [15, 3]
+
+
 def test_pretrained_weights_count_by_their_content_and_what_is_reset(fit, spec):
     path, data = spec(SIDED), make_folder(Path("colours"), 4)
     fit(data, path, out="source")

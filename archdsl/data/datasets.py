@@ -1,6 +1,6 @@
 """Data sets that come as torch Datasets."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -51,24 +51,23 @@ def mask_of(target: Any) -> np.ndarray:
     return mask.astype(np.uint8)
 
 
-def _targets(dataset: Any) -> list[Any]:
+def _targets(dataset: Any, positions: Sequence[int]) -> list[Any]:
     is_plain = getattr(dataset, "target_transform", None) is None
-    targets = getattr(dataset, "targets", None) if is_plain else None
-    if targets is None or len(targets) != len(dataset):
-        targets = [dataset[position][1] for position in range(len(dataset))]
+    known = getattr(dataset, "targets", None) if is_plain else None
+    is_known = known is not None and len(known) == len(dataset)
+    targets = [known[position] if is_known else dataset[position][1] for position in positions]  # type: ignore[index]
     return [target.tolist() if isinstance(target, torch.Tensor) else target for target in targets]
 
 
-def _classes(dataset: Any) -> tuple[np.ndarray, list[str]]:
-    """Each item's class number, and the classes' names if it has them."""
+def _classes(dataset: Any, positions: Sequence[int]) -> tuple[np.ndarray, list[str]]:
+    """The class numbers of these items, and the classes' names if it has them."""
     if type(dataset) is Subset:
-        labels, names = _classes(dataset.dataset)
-        return labels[np.asarray(dataset.indices, dtype=np.int64)], names
+        return _classes(dataset.dataset, [int(dataset.indices[position]) for position in positions])
     if type(dataset) is ConcatDataset:
-        parts, names = _matched([_classes(part) for part in dataset.datasets])
-        return np.concatenate(parts), names
-    values = np.array(_targets(dataset), dtype=np.float64)
-    if values.size != len(dataset):
+        parts, names = _matched([_classes(part, range(len(part))) for part in dataset.datasets if len(part)])
+        return np.concatenate(parts)[np.asarray(positions)], names
+    values = np.array(_targets(dataset, positions), dtype=np.float64)
+    if values.size != len(positions):
         raise ValueError("a label is more than one number")
     if len(wrong := values[~(values >= 0) | (values != values.round())]):
         raise ValueError(f"{wrong[0]:g} is no class number")
@@ -82,7 +81,8 @@ def _matched(parts: list[tuple[np.ndarray, list[str]]]) -> tuple[list[np.ndarray
     first = parts[0][1]
     if not first or any(not names and labels.max() >= len(first) for labels, names in parts):
         return [labels for labels, _ in parts], []
-    merged = [*first, *dict.fromkeys(name for _, names in parts for name in names if name not in {*first})]
+    known = set(first)
+    merged = [*first, *dict.fromkeys(name for _, names in parts for name in names if name not in known)]
     numbers = {name: number for number, name in enumerate(merged)}
     return [
         np.array([numbers[name] for name in names])[labels] if names and names != first else labels
@@ -97,7 +97,7 @@ def _rows(dataset: Any, task: str) -> np.ndarray:
     if task == SEGMENTATION:
         masks = (mask_of(dataset[position][1]) for position in range(len(dataset)))
         return np.stack([np.bincount(mask.ravel(), minlength=UNLABELLED + 1)[:UNLABELLED] for mask in masks])
-    rows = np.array(_targets(dataset), dtype=np.float64).reshape(len(dataset), -1)
+    rows = np.array(_targets(dataset, range(len(dataset))), dtype=np.float64).reshape(len(dataset), -1)
     if not np.isfinite(rows).all() or (task == MULTILABEL and not np.isin(rows, (0, 1)).all()):
         raise ValueError("a target has another value")
     return rows.astype(np.uint8) if task == MULTILABEL else rows
@@ -120,14 +120,18 @@ def read_datasets(data: Any, task: str) -> DataSet:
         try:
             if not len(dataset):
                 raise ValueError("it is empty")
-            parts.append(_classes(dataset) if task == CLASSIFICATION else (_rows(dataset, task), []))
+            parts.append(
+                _classes(dataset, range(len(dataset))) if task == CLASSIFICATION else (_rows(dataset, task), [])
+            )
         except (TypeError, ValueError, IndexError, KeyError) as problem:
             items = f" of (image, {TARGETS[task]}) pairs" if task in TARGETS else ""
             message = f"the {name} data must be a Dataset{items} with a length: {problem}"
             raise error("data", message, hint=OTHER_TASKS if task == CLASSIFICATION else None) from None
     labels, classes = _matched(parts)
     if task == CLASSIFICATION:
-        classes = classes or numbered(max(int(own.max()) for own in labels) + 1)
+        used = max(int(own.max()) for own in labels) + 1
+        # A Subset may have been taken to train on the first few classes alone.
+        classes = (classes if hasattr(next(iter(datasets.values())), "classes") else classes[:used]) or numbered(used)
     else:
         count = np.flatnonzero(np.concatenate(labels).any(0)).max(initial=0) + 1 if task == SEGMENTATION else None
         labels = [own[:, :count] for own in labels]

@@ -2,16 +2,16 @@
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
+from dataclasses import replace
 
 import numpy as np
 
 from ..data.images import UnreadableError
 from ..data.samples import DataSet, listed
 from ..data.splits import with_held_out
-from ..data.survey import names_digest
+from ..data.survey import manifest, names_digest, surveyed
 from ..diagnostics import ArchError, error
 from ..runs import RunFolder
 from ..runs.folder import HELD_OUT, MANIFEST, UNREADABLE
@@ -19,8 +19,8 @@ from ..support.files import write_text
 from .fitting import Looked
 
 
-def data_files(held_out: dict[str, list[str]], manifest: np.ndarray) -> dict[str, str | bytes]:
-    return {HELD_OUT: json.dumps(held_out, indent=1), MANIFEST: manifest.tobytes()}
+def data_files(held_out: dict[str, list[str]], digests: np.ndarray) -> dict[str, str | bytes]:
+    return {HELD_OUT: json.dumps(held_out, indent=1), MANIFEST: digests.tobytes()}
 
 
 def _unreadable(run: RunFolder) -> list[str]:
@@ -42,19 +42,45 @@ def noting_unreadable(run: RunFolder) -> Iterator[None]:
         raise ArchError(problem.diagnostics[0]._replace(hint=hint)) from None
 
 
+def _stored_manifest(run: RunFolder) -> np.ndarray:
+    return np.frombuffer((run.folder / MANIFEST).read_bytes(), "<u8")
+
+
 def _differs_only_in(bad: list[str], run: RunFolder, found: Looked) -> bool:
-    if not (bad and found.data.root and (run.folder / MANIFEST).exists()):
+    if not (bad and found.data.root):
         return False
-    before = np.frombuffer((run.folder / MANIFEST).read_bytes(), "<u8")
+    before = _stored_manifest(run)
     files = [
-        (item, samples.masks[index].path) if samples.masks else (item,)
+        {os.path.realpath(path) for path in ([item, samples.masks[index].path] if samples.masks else [item])}
         for _, samples in sorted(found.data.splits.items())
         for index, item in enumerate(samples.items)
     ]
     new = [files[index] for index in np.isin(found.manifest, before, invert=True).nonzero()[0]]
-    gone = np.isin(before, found.manifest, invert=True).sum()
-    removed = sum(not Path(path).exists() for path in bad)
-    return gone <= len(new) + removed and all({*map(os.path.realpath, own)} & {*bad} for own in new)
+    gone, removed = np.isin(before, found.manifest, invert=True).sum(), set(bad).difference(*files)
+    return gone <= len(new) + len(removed) and all(own.intersection(bad) for own in new)
+
+
+def divided_if_own(run: RunFolder, data: DataSet) -> DataSet:
+    """Data that holds the run's training images is divided as it was, wherever it lies. Other data stays whole."""
+    record, held_out = run.record, run.held_out()
+    if not (held_out and data.root and all(split in data.splits for split in record.recipe.splits)):
+        return data
+    trained = replace(data, splits={split: data.splits[split] for split in record.recipe.splits})
+    names = [name for _, samples in sorted(trained.splits.items()) for name in samples.names(data.root)]
+    if not (kept := _still_there(held_out, names)):
+        return data
+    if record.format == 1:
+        is_own = tuple(data.classes) == record.classes
+    else:  # other images may have the same names
+        held = {name for own in kept.values() for name in own}
+        is_known = np.isin(manifest(surveyed(trained)), _stored_manifest(run))
+        is_own = any(known and name not in held for known, name in zip(is_known, names, strict=True))
+    return with_held_out(data, record.recipe, kept) if is_own else data
+
+
+def _still_there(held_out: dict[str, list[str]], names: Iterable[str]) -> dict[str, list[str]]:
+    there = set(names)
+    return {split: kept for split, own in held_out.items() if (kept := [name for name in own if name in there])}
 
 
 def data_to_resume(run: RunFolder, found: Looked) -> tuple[DataSet, bool]:
@@ -69,9 +95,8 @@ def data_to_resume(run: RunFolder, found: Looked) -> tuple[DataSet, bool]:
     elif found.digest == record.digests["data"]:
         return with_held_out(whole, record.recipe, held_out), False
     elif tuple(whole.classes) == record.classes and _differs_only_in(_unreadable(run), run, found):
-        names = {name for split in record.recipe.splits for name in whole.splits[split].names(whole.root)}
-        held_out = {split: kept for split, own in held_out.items() if (kept := [name for name in own if name in names])}
-        return with_held_out(whole, record.recipe, held_out), True
+        names = (name for split in record.recipe.splits for name in whole.splits[split].names(whole.root))
+        return with_held_out(whole, record.recipe, _still_there(held_out, names)), True
     hint = f"to go on with other images, start a new run with --pretrained {run.folder}"
     raise error("data", f"the images and labels of {whole.name} are not those that this run started with", hint=hint)
 

@@ -25,6 +25,7 @@ from ..runs.record import Outputs
 from ..runtime import build
 from ..tasks import TASKS, Scores
 from ..tasks.endings import probe
+from .changes import divided_if_own
 from .distributed import Distributed
 from .evaluation import Scorer
 from .feeding import normalised, unscaled
@@ -63,15 +64,8 @@ def scorer_of(run: Run, best: bool, device: torch.device, images: int = 0) -> Sc
 
 def split_of(run: Run, data: Any, data_dir: Any, split: str | None) -> tuple[str, Samples, DataSet]:
     """The split's name, its images with the run's own class numbers, and the data set."""
-    record, held_out = run.record, run.held_out()
-    found = open_data(*run.data_arguments(data, data_dir))
-    # Only the run's own images are divided as they were for training. A moved copy still counts as its own.
-    wanted = {name for names in held_out.values() for name in names}
-    has_own = all(name in found.splits for name in record.recipe.splits) and tuple(found.classes) == record.classes
-    if data is None or (
-        wanted and has_own and found.root and wanted & {*found.splits[record.recipe.splits[0]].names(found.root)}
-    ):
-        found = with_held_out(found, record.recipe, held_out)
+    record, found = run.record, open_data(*run.data_arguments(data, data_dir))
+    found = with_held_out(found, record.recipe, run.held_out()) if data is None else divided_if_own(run, found)
     split = split or found.split_to_score()
     samples, names = found.split(split), found.classes
     if record.task == CUSTOM:

@@ -255,6 +255,15 @@ def test_what_doesnt_suit_a_task_is_refused(fit, task, steps, recipe, message):
         fit(data_for(task)[0], steps, recipe)
 
 
+def test_regression_leaves_out_a_bundled_classifiers_augmentation_but_not_the_users(fit, spec):
+    mine = "from 'resnet20.arch' import ResNet20\nnetwork Mine = ResNet20(units = 1)\n"
+    data = make_table(Path("set"), "regression", 10)
+    recipe = fit(data, spec(mine)).record.recipe
+    assert (recipe.augment, recipe.clip) == ((), 1)
+    recipe = fit(data, spec(mine + "train Mine { augment = [flip] }"), {"clip": None}).record.recipe
+    assert ([step.kind for step in recipe.augment], recipe.clip) == (["flip"], None)
+
+
 def test_a_bounded_output_learns_its_targets_as_they_are(fit):
     x = torch.randn(40, 1, 1, 1)
     run = fit(TensorDataset(x, x.sigmoid().flatten()), f"{LINEAR} -> sigmoid", {"task": "regression"}, epochs=8, lr=0.3)

@@ -18,7 +18,7 @@ from .inputs import inputs_of, misordered, smallest_input
 from .modules import Modules
 from .names import undefined_names
 from .recipes import listing_choices, make_part, setting_called, unknown_labels, with_setting
-from .sources import Sources
+from .sources import BUNDLED, Sources
 from .steps import Builder
 from .values import BROKEN, AlreadyReportedError, Argument, Definition, Scope, match_arguments
 
@@ -39,6 +39,7 @@ class Program(NamedTuple):
     warnings: tuple[Diagnostic, ...]
     sources: Sources
     recipe_errors: tuple[Diagnostic, ...] = ()  # what `train` would refuse, though the network itself is sound
+    bundled_settings: frozenset[str] = frozenset()  # those of the recipe that come from a bundled spec
 
 
 @uncollected()
@@ -80,6 +81,7 @@ class _Elaboration:
         self.modules = Modules(sources, self.evaluator, self.findings)
         self.overrides: dict[str, Expression] = {}
         self.given_settings: dict[str, Argument] = {}  # the overrides of the recipe
+        self.bundled_settings: frozenset[str] = frozenset()
         self.program: Program | None = None
         self.diagnostics: tuple[Diagnostic, ...] = ()
         self.input: Shape | None = None  # if there is just one
@@ -159,7 +161,9 @@ class _Elaboration:
             tuple(self.findings.found.values()),
             self._unknown_labels(definition, network, self.given_settings),
         )
-        return Program(network, recipe, inner.names, self.overrides, warnings, self.sources, unknown)
+        return Program(
+            network, recipe, inner.names, self.overrides, warnings, self.sources, unknown, self.bundled_settings
+        )
 
     def _unknown_labels(
         self, definition: Definition, network: Network, overrides: Mapping[str, Argument]
@@ -201,6 +205,8 @@ class _Elaboration:
         for on in dict.fromkeys([None, data]):
             for ancestor in definition.lineage():
                 merged |= self.modules.settings.get((ancestor, on), {})
+        bundled = (field for field, given in merged.items() if given.span.source.name.startswith(str(BUNDLED)))
+        self.bundled_settings = frozenset(field for field in bundled if RECIPE_PREFIX + field not in overrides)
         try:
             recipe = make_part(Recipe, [], merged)
         except ArchError:

@@ -1,6 +1,6 @@
 """What the trainer, `eval`, `predict` and `report` ask of a task."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from math import isfinite
 from typing import Any, ClassVar, NamedTuple
 
@@ -70,6 +70,16 @@ class Task:
         return f"{self.name}, {len(self.classes)} {self.noun}"
 
     # Before training
+
+    @classmethod
+    def adapted(cls, recipe: Recipe, bundled: Collection[str], has_function: bool) -> dict[str, Any]:
+        """Other values for settings that the user didn't choose: those in `bundled`, and those that nobody set."""
+        changes: dict[str, Any] = {}
+        if has_function and "class_weights" in bundled:
+            changes["class_weights"] = "equal"
+        if has_function and "augment" in bundled:
+            changes["augment"] = tuple(step for step in recipe.augment if not isinstance(step, Mixup))
+        return changes
 
     @classmethod
     def check_recipe(cls, recipe: Recipe, has_function: bool) -> None:

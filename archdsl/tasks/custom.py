@@ -1,5 +1,6 @@
 """Any torch Dataset, with a loss of the user's own."""
 
+from collections.abc import Collection
 from typing import Any
 
 import torch
@@ -9,7 +10,8 @@ from ..data.augment import Batch
 from ..data.items import Items
 from ..data.samples import CUSTOM, Samples
 from ..data.store import Batches
-from ..ir.recipe import Preprocessing
+from ..diagnostics import error
+from ..ir.recipe import Preprocessing, Recipe
 from .base import LOSS, Forward, Task
 
 
@@ -19,6 +21,17 @@ class Custom(Task):
 
     def title(self) -> str:
         return "your own loss"
+
+    @classmethod
+    def adapted(cls, recipe: Recipe, bundled: Collection[str], has_function: bool) -> dict[str, Any]:
+        return super().adapted(recipe, bundled, has_function) | ({"augment": ()} if "augment" in bundled else {})
+
+    @classmethod
+    def check_recipe(cls, recipe: Recipe, has_function: bool) -> None:
+        super().check_recipe(recipe, has_function)
+        if recipe.augment:
+            message = "with a loss of your own, a Dataset's items are used as they are, but the recipe has `augment`"
+            raise error("recipe", message, hint="augment them in the Dataset, or set train.task")
 
     @classmethod
     def fits(cls, shape: tuple[int, ...], inputs: tuple[int, ...], classes: int) -> bool:

@@ -1,6 +1,6 @@
 """Real numbers for each image. The network learns them standardised, and everything else sees their own units."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -39,6 +39,14 @@ class Regression(Task):
 
     def title(self) -> str:
         return f"regression of {listed(self.classes)}"
+
+    @classmethod
+    def adapted(cls, recipe: Recipe, bundled: Collection[str], has_function: bool) -> dict[str, Any]:
+        """The bundled recipes are classifiers'. Their flips and crops would change a position, a size or a count."""
+        changes = super().adapted(recipe, bundled, has_function)
+        changes |= {name: Recipe.model_fields[name].default for name in ("augment", "test_flip") if name in bundled}
+        # A squared error's gradient has no bound, and diverges at the rates that suit a cross-entropy.
+        return changes | ({"clip": 1.0} if "optimizer" in bundled and recipe.clip is None else {})
 
     @classmethod
     def check_recipe(cls, recipe: Recipe, has_function: bool) -> None:

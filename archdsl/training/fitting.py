@@ -14,6 +14,7 @@ from ..data.splits import content_warnings, for_training, only_used, require_tra
 from ..data.survey import content_digest, manifest, surveyed
 from ..diagnostics import ArchError, error
 from ..elaborate import Program, Sources, elaborate
+from ..elaborate.values import show
 from ..ir import Network, dims_text
 from ..ir.recipe import CenterCrop, Preprocessing, Recipe, Statistics, Stretch, Tiles
 from ..runs.record import Settings
@@ -115,9 +116,7 @@ def _resolved(alone: Program, task: str, inherited: Preprocessing | None, takes_
     """The recipe as it will be followed. Only the user's own settings override what pretrained weights bring."""
     recipe, fit = alone.recipe, alone.recipe.preprocess
     if task == CUSTOM:
-        if _is_set(alone, "augment") and recipe.augment:
-            raise error("recipe", "with a loss of your own, a Dataset's items are used as they are: augment them in it")
-        return recipe.model_copy(update={"augment": (), "normalize": "none"})
+        return recipe
     if inherited and not _is_set(alone, "normalize"):
         recipe = recipe.model_copy(update={"normalize": Statistics(mean=inherited.mean, std=inherited.std)})
     if inherited and takes_size and not _is_set(alone, "preprocess"):
@@ -166,7 +165,12 @@ def plan_of(request: Request, look: Look = look_at) -> Plan:
     whole, digests, digest = look(
         request.data, request.data_dir, asked.splits, CUSTOM if is_custom else asked.task, asked.targets
     )
-    TASKS[whole.task].check_recipe(asked, has_function)
+    changes = TASKS[whole.task].adapted(asked, alone.bundled_settings, has_function)
+    changes = {
+        name: value for name, value in changes.items() if value != getattr(asked, name) and not _is_set(alone, name)
+    }
+    alone = alone._replace(recipe=asked.model_copy(update=changes))
+    TASKS[whole.task].check_recipe(alone.recipe, has_function)
     data = _divided(whole, asked, request.seed)
 
     leading = pretrained.leading(sources, _is_set(alone, "normalize"))
@@ -198,6 +202,11 @@ def plan_of(request: Request, look: Look = look_at) -> Plan:
         pretrained=", ".join(f"{label}={named[label]}" if label else named[label] for label in sources) or None,
     )
     warnings = [*whole.warnings, *content_warnings(whole)]
+    if changes:
+        texts = ", ".join(f"{name} = {show(value)}" for name, value in changes.items())
+        warnings.append(
+            f"the bundled recipe is for another task or loss, so this run has {texts}; --set overrides that"
+        )
     if not is_custom:
         how = Preprocessing(input=_input_of(program.network), fit=recipe.preprocess)
         warnings += filter(None, [crop_warning(facts["height"], facts["width"], how)])

@@ -119,9 +119,7 @@ def test_two_inputs(spec):
         (nn.Sequential(conv(), Model(lambda m, x: x.cumsum(2))), r"cumsum.* in 1 \(Model\)"),
         (Model(lambda m, x: x - x.mean(0)), "batch axis"),
         (Model(lambda m, x: x if x.sum() > 0 else -x), "can't trace"),
-        (Model(lambda m, x: x.relu(), idle=conv()), r"idle\.weight"),
         (Model(lambda m, x: x * x.shape[0]), "differs from the model in eval mode"),
-        (Model(lambda m, x: x.detach() + x), "detach"),
         (nn.Linear(3, 3), "doesn't run on 4x8x8"),
     ],
 )
@@ -170,7 +168,7 @@ UNSEEN_IN_A_TRACE = {
     "own generator": (lambda: skipping(lambda m: m.rng.random(), rng=np.random.default_rng(0)), "random numbers"),
     "torch": (lambda: skipping(lambda m: torch.rand(1).item()), "can't trace"),
     "counter": (lambda: Model(counting, c=conv(), calls=0), "changes its attribute 'calls'"),
-    "running mean": (lambda: Model(averaging, c=conv(), centre=nn.Buffer(torch.zeros(1, 4, 1, 1))), "centre|detach"),
+    "running mean": (lambda: Model(averaging, c=conv(), centre=nn.Buffer(torch.zeros(1, 4, 1, 1))), "batch axis"),
     "dropout in eval": (lambda: Model(lambda m, x: F.dropout(m.c(x), 0.1), c=conv()), "in eval mode"),
     "script": (lambda: torch.jit.script(nn.Sequential(conv())), "the model is a ScriptModule"),
     "traced part": (lambda: nn.Sequential(torch.jit.trace(conv(), torch.zeros(1, 4, 8, 8))), "0 is a ScriptModule"),

@@ -1,5 +1,7 @@
 """The commands that train, time or import a network."""
 
+import sys
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import Any
 
@@ -99,7 +101,10 @@ def bench(
 @click.option("--input", "input_size", metavar="3x32x32", help="The input's shape. [default: a hub model's own]")
 @click.option("-o", "--output", type=file_type, help="Write to this new file instead of printing.")
 def import_(source: str, input_size: str | None, output: Path | None) -> None:
-    """Turn a PyTorch model into a spec. MODEL is torchvision:NAME, timm:NAME or FILE.py:CLASS."""
+    """Turn a PyTorch model into a spec. MODEL is torchvision:NAME, timm:NAME, hf:NAME or FILE.py:NAME.
+
+    Arguments may follow the name, as in 'vit.py:ViT(depth=6)'.
+    """
     from ..diagnostics import error
     from ..elaborate.inputs import input_shapes
 
@@ -109,13 +114,14 @@ def import_(source: str, input_size: str | None, output: Path | None) -> None:
         )
     given = input_shapes(input_size) if input_size else None
     load_torch()
-    from ..interop.importer import from_module, named_model
+    from ..interop.importer import from_module, named_model, network_name
 
-    model, usual = named_model(source)
-    if not (shapes := given or usual):
-        raise click.UsageError("give the model's input, as in --input 3x32x32")
-    name = source.rpartition(":")[2].partition(".")[0]
-    show(from_module(model, shapes, name.title().replace("_", "") if name.islower() else name), output, is_spec=True)
+    with redirect_stdout(sys.stderr):  # what the model prints is no part of the spec
+        model, usual = named_model(source)
+        if not (shapes := given or usual):
+            raise click.UsageError("give the model's input, as in --input 3x32x32")
+        text = from_module(model, shapes, network_name(source, model))
+    show(text, output, is_spec=True)
 
 
 COMMANDS = (train, bench, import_)

@@ -174,16 +174,17 @@ class Unused(Op, name="unused"):
     family = "shape"
     is_module, is_view, keeps_input = False, True, False
 
-    def __init__(self, x: Shape, shape: Lengths, buffer: Flag = False) -> None:
-        self.shape, self.stored, self.is_buffer = x, shape, buffer
+    def __init__(self, x: Shape, shape: Lengths, buffer: Flag = False, values: Values = 0) -> None:
+        self.values = literal(values, shape, whole=False)
+        self.shape, self.is_buffer = x, buffer
         self.parameters, self.buffers = (0, prod(shape)) if buffer else (prod(shape), 0)
 
     def module(self) -> Call:
-        zeros = Call("torch.zeros", Setting("shape", self.stored))
+        values = self.values.call
         return (
-            Call("nn.Buffer", zeros)
+            Call("nn.Buffer", values)
             if self.is_buffer
-            else Call("nn.Parameter", zeros, Setting("requires_grad", False, True))
+            else Call("nn.Parameter", values, Setting("requires_grad", False, True))
         )
 
     def use(self, module: str, x: str) -> str:

@@ -1,26 +1,88 @@
 """A PyTorch model to a spec.
 
-`tracing` runs torch.export, `converting` turns its ops into the language's, `nesting` restores the hierarchy,
-`writing` folds it into blocks and loops, and `checking` holds the result against the model.
+`tracing` runs torch.export, and `converting` turns its ops into the language's with the `converters`. `classes` and
+`sizes` find the arguments that follow others. `nesting` restores the hierarchy, `branching` the merges, and `lines` and
+`writing` fold them into blocks and loops. `checking` holds the result against the model.
 """
 
-from collections.abc import Mapping, Sequence
+import logging
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import replace
 
+import torch
 from torch import nn
 
-from .checking import check
+from ...diagnostics import ArchError
+from .checking import FAILS, Comparison, network_of
+from .classes import with_classes
 from .converting import convert
-from .models import named_model
-from .nesting import nest
+from .flow import Flow
+from .models import named_model, network_name
+from .running import Rehearsal, Shapes, rehearse, require_python_modules
+from .simplifying import simplify
+from .sizes import following_sizes, other_sizes
 from .tracing import trace
-from .writing import write
+from .writing import Spec, write
 
-__all__ = ["from_module", "named_model"]
+__all__ = ["from_module", "named_model", "network_name"]
 
 
+@contextmanager
+def _quietly() -> Iterator[None]:
+    before = logging.root.manager.disable
+    logging.disable()
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            yield
+    finally:
+        logging.disable(before)
+
+
+def _flow(model: nn.Module, shapes: Shapes, rehearsal: Rehearsal) -> Flow:
+    return simplify(convert(trace(model, shapes, rehearsal), shapes))
+
+
+def _takes_classes(spec: Spec, flow: Flow) -> bool:
+    """Whether the spec still holds with one class more."""
+    try:
+        count = (flow.classes or 0) + 1
+        return count in network_of(spec.text, classes=count).output_shape.dims
+    except ArchError:
+        return False
+
+
+@_quietly()
+@torch.inference_mode(False)
 def from_module(model: nn.Module, input: Sequence[int] | Mapping[str, Sequence[int]], name: str | None = None) -> str:
     shapes = {key: tuple(size) for key, size in (input if isinstance(input, Mapping) else {"x": input}).items()}
-    flow = convert(trace(model, shapes), shapes)
-    text = write(nest(flow), flow, name or type(model).__name__)
-    check(text, model, shapes, flow.side_keys)
-    return text
+    require_python_modules(model)
+    rehearsal = rehearse(model, shapes)
+
+    def written(flow: Flow) -> Spec:
+        return write(flow, rehearsal, name or type(model).__name__)
+
+    def compared(spec: Spec) -> Comparison:
+        return Comparison(spec.text, model, spec.sides, flow.keeps_high)
+
+    plain = _flow(model, shapes, rehearsal)
+    spec = written(flow := with_classes(plain))
+    if flow.classes and not _takes_classes(spec, flow):
+        spec = written(flow := plain)
+    comparison = compared(spec)
+    comparison.require_equal(shapes)
+
+    # A trace holds sizes as numbers. Where the model takes other sizes and the spec doesn't follow, trace it again.
+    others = other_sizes(model, shapes)
+    differences = [comparison.difference_at(other) for other in others]
+    if any(differences):
+        with suppress(ArchError):
+            again = _flow(model, next(other for other, odd in zip(others, differences, strict=True) if odd), rehearsal)
+            better = written(following := following_sizes(flow, again))
+            if better != spec and not (comparison := compared(better)).difference_at(shapes):
+                flow, spec, differences = following, better, [comparison.difference_at(other) for other in others]
+    if any(difference and not difference.startswith(FAILS) for difference in differences):
+        spec = written(replace(flow, has_one_size=True))
+        compared(spec)
+    return spec.text

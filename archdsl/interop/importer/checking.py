@@ -1,6 +1,6 @@
 """Holds an imported spec against its model, before anyone sees it."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -20,6 +20,7 @@ from .running import Shapes, borrowed, example
 TOLERANCE = 1e-3
 # Large gradients show a backward pass that clips them.
 GAIN = 2.0**12
+FAILS = "one of them raises"
 
 
 def network_of(text: str, **parameters: Any) -> Network:
@@ -92,7 +93,8 @@ def _shake(model: nn.Module) -> None:
     """Fresh weights hide much: heads start at zero, and norms change nothing."""
     generator = torch.Generator().manual_seed(0)
     for tensor in dict.fromkeys(model.state_dict(keep_vars=True).values()):
-        if tensor.is_floating_point() and tensor.numel() and (tensor.dim() < 2 or tensor.min() == tensor.max()):
+        is_real = isinstance(tensor, Tensor) and tensor.is_floating_point() and tensor.numel()
+        if is_real and (tensor.dim() < 2 or tensor.min() == tensor.max()):
             change = 0.1 * torch.randn(tensor.shape, generator=generator).to(tensor)
             tensor.data = tensor.data + (change.abs() if tensor.dim() < 2 else change)  # a variance must stay positive
 
@@ -138,38 +140,54 @@ def _custom_backward(model: nn.Module, inputs: Sequence[Tensor]) -> str | None:
     return " or ".join(sorted(name.removesuffix("Backward") for name in names)) or None
 
 
-def _difference(ours: Pass, theirs: Pass, inputs: Sequence[Tensor], draws: Callable[[], Any]) -> str | None:
-    try:
-        with draws():
-            return lasting_difference(ours, theirs, inputs, TOLERANCE)
-    except (RuntimeError, ValueError, IndexError, AssertionError) as problem:
-        return f"one of them raises {type(problem).__name__}: {problem}"
+class Comparison:
+    """A spec beside its model. `sides` are its side outputs in the model's order. For `keeps_high`, see `Flow`."""
 
+    def __init__(self, text: str, model: nn.Module, sides: Sequence[str], keeps_high: bool) -> None:
+        try:
+            network = network_of(text)
+        except ArchError as problem:
+            first = problem.diagnostics[0]
+            step = f", at `{first.span.source_line.strip()[:200]}`" if first.span else ""
+            raise error("import", f"can't express the model's hierarchy: {first.message}{step}") from None
+        with _WithoutWeights(), torch.random.fork_rng(devices=[]):
+            self.ours = build(network)
+        self.model, self.keeps_high = model, keeps_high
+        _require_same_keys(self.ours, model)
+        buffers = dict(self.ours.named_buffers())
+        first_keys: dict[Tensor, str] = {}
+        state = model.state_dict(keep_vars=True)
+        names = {key: first_keys.setdefault(tensor, key) for key, tensor in state.items()}
+        # The spec has a frozen parameter as a buffer.
+        names = {
+            key: name for key, name in names.items() if not (key in buffers and isinstance(state[key], nn.Parameter))
+        }
+        self.passes = _pass(self.ours, names, [MAIN, *sides]), _pass(model, names)
 
-def check(text: str, model: nn.Module, shapes: Shapes, sides: Sequence[str], keeps_high: bool = False) -> None:
-    """`sides` are the spec's side outputs, in the model's order. `keeps_high` is how its random masks are made."""
-    try:
-        network = network_of(text)
-    except ArchError as problem:
-        first = problem.diagnostics[0]
-        step = f", at `{first.span.source_line.strip()[:200]}`" if first.span else ""
-        raise error("import", f"can't express the model's hierarchy: {first.message}{step}") from None
-    with _WithoutWeights(), torch.random.fork_rng(devices=[]):
-        ours = build(network)
-    _require_same_keys(ours, model)
-    first_keys: dict[Tensor, str] = {}
-    names = {key: first_keys.setdefault(tensor, key) for key, tensor in model.state_dict(keep_vars=True).items()}
-    passes = _pass(ours, names, [MAIN, *sides]), _pass(model, names)
-    for batch, training, shaken in ((1, False, False), (2, False, True), (3, True, True)):
-        inputs = example(model, shapes, batch)
-        with _twinned(model, ours, training, shaken):
-            difference = _difference(*passes, inputs, lambda: _FixedDraws(keeps_high))
-            if not difference:
-                continue
-            hint = "it may change a tensor through a view, depend on the batch size, or take other steps in eval mode"
-            if difference.startswith("the gradient"):
-                functions = _custom_backward(model, inputs) or "a hook"
-                hint = f"a spec has only autograd's own gradients, and {functions} may change them"
-            mode = "training" if training else "eval mode"
-            message = f"the model's trace differs from the model in {mode} at batch {batch}: {difference}"
-            raise error("import", message, hint=hint)
+    def _difference(self, inputs: Sequence[Tensor]) -> str | None:
+        try:
+            with _FixedDraws(self.keeps_high):
+                return lasting_difference(*self.passes, inputs, TOLERANCE)
+        except (RuntimeError, ValueError, IndexError, AssertionError) as problem:
+            return f"{FAILS} {type(problem).__name__}: {problem}"
+
+    def difference_at(self, shapes: Shapes) -> str | None:
+        """Of the outputs alone."""
+        with _twinned(self.model, self.ours, training=False, shaken=True):
+            return self._difference(example(self.model, shapes, 2))
+
+    def require_equal(self, shapes: Shapes) -> None:
+        for batch, training, shaken in ((1, False, False), (2, False, True), (3, True, True)):
+            inputs = example(self.model, shapes, batch)
+            with _twinned(self.model, self.ours, training, shaken):
+                if not (difference := self._difference(inputs)):
+                    continue
+                hint = (
+                    "it may change a tensor through a view, depend on the batch size, or take other steps in eval mode"
+                )
+                if difference.startswith("the gradient"):
+                    functions = _custom_backward(self.model, inputs) or "a hook"
+                    hint = f"a spec has only autograd's own gradients, and {functions} may change them"
+                mode = "training" if training else "eval mode"
+                message = f"the model's trace differs from the model in {mode} at batch {batch}: {difference}"
+                raise error("import", message, hint=hint)

@@ -2,121 +2,193 @@
 
 import operator
 import re
-from typing import Any, cast
+from typing import Any, NamedTuple
 
 import torch
-from torch import fx
+from torch import Tensor, fx
 from torch.export.graph_signature import InputKind, OutputKind
+from torch.utils._pytree import tree_leaves, tree_map
 
 from ...diagnostics import ArchError, error
-from ...ir import Shape
-from .converters import CONVERTERS, Call, UnsupportedError, require
-from .flow import Flow, Frame, Stored
-from .tracing import Trace
+from .calls import CONVERTERS, Call
+from .converters import chance, overwritten
+from .flow import Flow, Frame
+from .running import Shapes, place_of
+from .tracing import BATCH, Trace
+from .values import Stored, Traced, UnsupportedError, require
+from .weights import Weights
 
-ANY_BATCH_AXIS = ("permute", "select", "slice", "unbind", "contiguous")
-
-
-def _stack_of(node: fx.Node) -> tuple[Frame, ...]:
-    entries = node.meta.get("nn_module_stack", {}).items()
-    # A slice of a Sequential shows up as a module of its own.
-    return tuple(
-        Frame(re.sub(r"\.?slice\([^)]*\)(\._modules)?", "", path), call, str(kind).rpartition(".")[2].strip("'>"))
-        for call, (path, kind) in entries
-        if path and not path.endswith(")")
-    )
+# These read only the shape and type of the argument with this number.
+METADATA = {
+    **dict.fromkeys(("new_zeros", "new_ones", "new_empty", "new_full"), 0),
+    **dict.fromkeys(("zeros_like", "ones_like", "empty_like", "full_like"), 0),
+    **dict.fromkeys(("type_as", "to", "expand_as", "view_as", "reshape_as"), 1),
+}
 
 
-def _shape_of(value: Any) -> Any:
-    return tuple(value.shape) if isinstance(value, torch.Tensor) else [_shape_of(item) for item in value or ()]
+class Failed(NamedTuple):
+    """Stands for a value that the language can't make. That matters only if an output needs it."""
+
+    message: str
 
 
-def _placeholders(trace: Trace, flow: Flow) -> dict[str, Any]:
-    """The value of each input of the graph: a tensor's number, a stored tensor, or a constant."""
-    values: dict[str, Any] = {}
-    tensors, own = {**trace.program.constants, **trace.program.state_dict}, iter(flow.inputs.values())
-    for spec in trace.program.graph_signature.input_specs:
-        tensor: Any = tensors.get(str(spec.target))
-        if spec.kind == InputKind.USER_INPUT:
-            values[spec.arg.name] = next(own)
-        elif spec.target in trace.program.state_dict and spec.persistent is not False:
-            shape = tuple(tensor.shape)
-            values[spec.arg.name] = Stored(str(spec.target), shape, shape, spec.kind == InputKind.PARAMETER, tensor)
-        else:
-            values[spec.arg.name] = (
-                float(tensor)
-                if tensor.numel() == 1
-                else UnsupportedError("it uses a constant tensor that is not in the state_dict")
+def _dims_of(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return tuple(value.shape)
+    return [_dims_of(item) for item in value] if isinstance(value, list | tuple) else None
+
+
+def _name_of(node: fx.Node) -> str:
+    """Of any rank, in place or not."""
+    schema = getattr(node.target, "_schema", None)
+    return re.sub(r"^\w+::|[123]d$|(?<!_)_$", "", schema.name) if schema else getattr(node.target, "__name__", "")
+
+
+def _is_in_place(node: fx.Node) -> bool:
+    schema = getattr(node.target, "_schema", None)
+    return bool(schema and re.search(r"[^_]_$", schema.name))
+
+
+def _arguments(node: fx.Node, values: dict[fx.Node, Any]) -> dict[str, Any]:
+    schema = node.target._schema.arguments  # type: ignore[union-attr]
+    given = {**dict(zip((argument.name for argument in schema), node.args, strict=False)), **node.kwargs}
+    return {each.name: fx.map_arg(given.get(each.name, each.default_value), values.get) for each in schema}  # type: ignore[type-var]
+
+
+class _Walk:
+    def __init__(self, trace: Trace, flow: Flow, weights: Weights) -> None:
+        self.trace, self.flow, self.weights = trace, flow, weights
+        self.values: dict[fx.Node, Any] = {}
+
+    def run(self, module: fx.GraphModule, inputs: list[Any]) -> list[Any]:
+        self.values.update(zip(module.graph.find_nodes(op="placeholder"), inputs, strict=True))
+        for node in module.graph.nodes:
+            if node.op == "get_attr":
+                self.values[node] = getattr(module, node.target)
+            elif node.op == "call_function":
+                self.flow.stack = self._stack_of(node)
+                self.values[node] = self._attempt(node, self._convert, node)
+                if _is_in_place(node):
+                    self._overwrite(node.args[0], self.values[node])
+        return list(fx.map_arg(module.graph.output_node().args[0], self.values.get))
+
+    def _stack_of(self, node: fx.Node) -> tuple[Frame, ...]:
+        frames = []
+        for call, (path, kind) in node.meta.get("nn_module_stack", {}).items():
+            if path and not path.endswith(")"):  # a slice of a Sequential shows up as a module of its own
+                path = re.sub(r"\.?slice\([^)]*\)(\._modules)?", "", path)
+                frames.append(Frame(self.weights.names.get(path, path), call, str(kind).rpartition(".")[2].strip("'>")))
+        return tuple(frames)
+
+    def _attempt(self, node: fx.Node, function: Any, *arguments: Any) -> Any:
+        try:
+            return function(*arguments)
+        except Exception as problem:  # a converter may also meet a form of its op that it doesn't know
+            reason = problem.diagnostics[0].message if isinstance(problem, ArchError) else str(problem)
+            if not isinstance(problem, UnsupportedError | ArchError):
+                reason = f"the language has no such form of it ({type(problem).__name__}: {reason})"
+            frame = self.flow.stack[-1] if self.flow.stack else Frame("", "", "")
+            op = getattr(node.target, "__name__", node.target)
+            return Failed(f"can't express {op} in {place_of(frame.path, frame.kind)}: {reason}")
+
+    def _call(self, node: fx.Node) -> Call:
+        shared = {"flow": self.flow, "weights": self.weights, "rehearsal": self.trace.rehearsal}
+        call = Call(op=_name_of(node), result=_dims_of(node.meta.get("val")), node=node, **shared)
+        vars(call).update(_arguments(node, self.values))
+        return call
+
+    def _convert(self, node: fx.Node) -> Any:
+        name, (args, kwargs) = _name_of(node), fx.map_arg((node.args, node.kwargs), self.values.get)
+        at = METADATA.get(name, len(args))
+        if at < len(args) and isinstance(like := node.args[at], fx.Node) and (at == 0 or isinstance(args[0], Tensor)):
+            fake = like.meta["val"]
+            args = (
+                *args[:at],
+                torch.zeros((), dtype=fake.dtype, device=fake.device).expand(fake.shape),
+                *args[at + 1 :],
             )
+        kinds = (Failed, Traced, Stored, chance.Uniform, chance.Mask)
+        operands = tree_leaves((args, kwargs), is_leaf=lambda value: isinstance(value, kinds))
+        if node.target is operator.getitem and not isinstance(args[0], Failed):
+            require(args[1] < len(args[0]), "it returns indices")
+            return args[0][args[1]]
+        if failed := next((value for value in operands if isinstance(value, Failed)), None):
+            return failed
+        if name.startswith("wrap_with_"):
+            return self._region(name, args)
+        if "_assert" in name:
+            return None
+        require(hasattr(node.target, "_schema"), "the language has no such op")
+        is_random = torch.Tag.nondeterministic_seeded in node.target.tags  # type: ignore[union-attr]
+        if not (is_random or name == "whole" or any(isinstance(value, kinds) for value in operands)):
+            return node.target(*args, **kwargs)  # type: ignore[operator]
+        call = self._call(node)
+        if any(isinstance(value, chance.Uniform | chance.Mask) for value in operands):
+            return chance.step(call)
+        require(name in CONVERTERS, "the language has no such op")
+        y = CONVERTERS[name](call)
+        if isinstance(y, Traced):
+            require((y.dims, self.flow.dims[y.tensor]) == (call.result, y.own), "the language's op gives another shape")
+        return y
+
+    def _region(self, name: str, args: Any) -> list[Any]:
+        """A `with torch.no_grad()` or `with torch.autocast(...)`."""
+        start = next(index for index, value in enumerate(args) if isinstance(value, fx.GraphModule))
+        require(name == "wrap_with_set_grad_enabled" or not args[2], "it turns autocast on")
+        stack, results = self.flow.stack, self.run(args[start], list(args[start + 1 :]))
+        if name != "wrap_with_set_grad_enabled" or args[0]:
+            return results
+        self.flow.stack = stack
+        return [y._replace(tensor=self.flow.add("detach", y.tensor)) if isinstance(y, Traced) else y for y in results]
+
+    def _overwrite(self, node: Any, value: Any) -> None:
+        """An in-place op has changed `node`'s tensor, and so any tensor that it is a part of."""
+        self.values[node] = value
+        if node.op != "call_function" or not (node.args and isinstance(node.args[0], fx.Node)):
+            return
+        if isinstance(value, Tensor) and isinstance(self.values[node.args[0]], Tensor):  # constants do share memory
+            return
+        if _is_in_place(node) or _name_of(node) == "alias":
+            self._overwrite(node.args[0], value)
+        elif _name_of(node) in ("slice", "select", "narrow"):
+            failed = next((x for x in (value, self.values[node.args[0]]) if isinstance(x, Failed)), None)
+            self._overwrite(node.args[0], failed or self._attempt(node, overwritten, self._call(node), value))
+
+
+def _inputs(trace: Trace, flow: Flow, weights: Weights) -> list[Any]:
+    """The value of each input of the graph: a tensor of the flow, a stored tensor, or a constant."""
+    program, own, values = trace.program, iter(flow.inputs.values()), []
+    tensors = {**program.constants, **program.state_dict}
+    for spec, node in zip(program.graph_signature.input_specs, program.graph.find_nodes(op="placeholder"), strict=True):
+        value: Any
+        if spec.kind == InputKind.USER_INPUT:
+            tensor = next(own)
+            value = Traced(tensor, (BATCH, *flow.dims[tensor]), 0)
+        elif spec.target in weights.state:
+            value = weights.stored(spec.target, node)
+        else:
+            value = tree_map(
+                lambda x: x.detach().clone() if isinstance(x, Tensor) else x, tensors.get(str(spec.target))
+            )
+            if getattr(tensors.get(str(spec.target)), "requires_grad", False):
+                value = Failed(f"can't express {spec.target}: it has gradients, and is not in the state_dict")
+        values.append(value)
     return values
 
 
-def _convert_node(node: fx.Node, values: dict[str, Any], flow: Flow, trace: Trace) -> Any:
-    def value_of(source: fx.Node) -> Any:
-        if callable(values[source.name]):
-            values[source.name] = values[source.name]()
-        if isinstance(values[source.name], UnsupportedError):
-            raise values[source.name]
-        return values[source.name]
-
-    if node.target is operator.getitem:
-        source, index = cast(tuple[fx.Node, int], node.args)
-        parts = value_of(source)
-        require(index < len(parts), "it returns indices")
-        return parts[index]
-    schema = getattr(node.target, "_schema", None)
-    name = re.sub(r"^\w+::|[123]d$|_$", "", schema.name) if schema else ""  # of any rank, in place or not
-    require(schema and name in CONVERTERS, "the language has no such op")
-    assert schema
-    given = {**dict(zip((argument.name for argument in schema.arguments), node.args, strict=False)), **node.kwargs}
-    arguments = {}
-    for argument in schema.arguments:
-        value: Any = given.get(argument.name, argument.default_value)
-        # A whole number means a tensor here, so a number in a tensor's place becomes a float.
-        is_number = isinstance(value, int) and str(argument.type).removeprefix("Optional[").startswith(
-            ("Tensor", "number")
-        )
-        arguments[argument.name] = float(value) if is_number else fx.map_arg(value, value_of)
-    if name == "whole":
-        arguments["self"] = arguments.pop("x")
-    call = Call(
-        op=name,
-        flow=flow,
-        result=_shape_of(node.meta["val"]),
-        modules=trace.modules,
-        target=node.target,
-        others=node.args[1:],
-    )
-    vars(call).update(arguments)
-    if CONVERTERS[name] not in map(CONVERTERS.get, ANY_BATCH_AXIS):
-        tensors = (value for value in map(value_of, node.all_input_nodes) if isinstance(value, int))
-        require(not any(map(flow.batch_dims.get, tensors)), "the batch axis is not its input's first")
-    y = CONVERTERS[name](call)
-    if isinstance(y, int) and not name.startswith(("expand", "broadcast")):
-        require(flow.traced_shape(y) == call.result, "it would need a tensor to be repeated along an axis")
-    return y
-
-
-def convert(trace: Trace, shapes: dict[str, tuple[int, ...]]) -> Flow:
-    flow = Flow({name: i for i, name in enumerate(shapes)}, [Shape.of_maps(*shape) for shape in shapes.values()])
-    flow.outputs_in_eval, values = trace.outputs_in_eval, _placeholders(trace, flow)
-    specs = trace.program.graph_signature.output_specs
-    results = [spec.arg.name for spec in specs if spec.kind == OutputKind.USER_OUTPUT and spec.arg.name]
-    nodes = [node for node in trace.program.graph.nodes if node.op not in ("placeholder", "output")]
-    needed = set(results)
-    for node in reversed(nodes):
-        needed.update(source.name for source in node.all_input_nodes if node.name in needed)
-    for node in (node for node in nodes if node.name in needed):
-        flow.stack = _stack_of(node)
-        try:
-            values[node.name] = _convert_node(node, values, flow, trace)
-        except (UnsupportedError, ArchError) as problem:
-            reason = problem.diagnostics[0].message if isinstance(problem, ArchError) else problem
-            where = f"{flow.stack[-1].path} ({flow.stack[-1].kind})" if flow.stack else "the model's own forward"
-            raise error(
-                "import", f"can't express {getattr(node.target, '__name__', node.target)} in {where}: {reason}"
-            ) from None
-    flow.outputs = [values[name]() if callable(values[name]) else values[name] for name in results]
-    if not flow.outputs or not all(isinstance(y, int) and not flow.batch_dims.get(y) for y in flow.outputs):
-        raise error("import", "the model must return tensors that depend on its input, with the batch axis first")
+def convert(trace: Trace, shapes: Shapes) -> Flow:
+    flow, weights = Flow({name: i for i, name in enumerate(shapes)}, list(shapes.values())), Weights(trace.model)
+    with torch.no_grad():
+        results = _Walk(trace, flow, weights).run(trace.program.graph_module, _inputs(trace, flow, weights))
+    for spec, y in zip(trace.program.graph_signature.output_specs, results, strict=True):
+        if isinstance(y, Failed):
+            raise error("import", y.message)
+        if spec.kind == OutputKind.USER_OUTPUT and not isinstance(y, int | float | str | None):
+            if not (isinstance(y, Traced) and y.dropped == 0):
+                raise error("import", "the model must return tensors with the batch as their first axis")
+            flow.outputs.append(y.tensor)
+    if not flow.outputs:
+        raise error("import", "the model returns no tensor")
+    flow.prune()
+    flow.spares = weights.spares(flow)
     return flow

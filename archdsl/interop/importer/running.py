@@ -4,7 +4,7 @@ import pickle
 import random
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -16,6 +16,15 @@ from ...ir import dims_text
 
 Shapes = dict[str, tuple[int, ...]]
 GENERATORS = (random.Random, np.random.Generator, np.random.RandomState)
+
+
+class Rehearsal(NamedTuple):
+    """What plain calls of a model show."""
+
+    outputs: list[str]  # their names in training, such as "output['aux']"
+    outputs_in_eval: int
+    is_random_in_eval: bool
+    dtype: torch.dtype
 
 
 @contextmanager
@@ -74,10 +83,10 @@ def _generator_states(model: nn.Module) -> bytes:
     return pickle.dumps((random.getstate(), np.random.get_state(), seeded))
 
 
-def _run(model: nn.Module, inputs: Sequence[Tensor]) -> int:
+def _run(model: nn.Module, inputs: Sequence[Tensor]) -> list[str]:
     try:
         with torch.no_grad():
-            return len(outputs_of(model(*(x.clone() for x in inputs))))
+            return list(outputs_of(model(*(x.clone() for x in inputs))))
     except Exception as problem:
         sizes = " and ".join(dims_text(x.shape[1:]) for x in inputs)
         mode = " in training" if model.training else ""
@@ -85,11 +94,8 @@ def _run(model: nn.Module, inputs: Sequence[Tensor]) -> int:
         raise error("import", f"the model doesn't run on {sizes}{mode}: {problem}", hint=hint) from None
 
 
-def rehearse(model: nn.Module, shapes: Shapes) -> tuple[int, bool]:
-    """How many tensors the model returns in eval mode, and whether it draws random numbers there.
-
-    A trace records one call, so this refuses a model whose Python may take another way at the next.
-    """
+def rehearse(model: nn.Module, shapes: Shapes) -> Rehearsal:
+    """A trace records one call, so this refuses a model whose Python may take another way at the next."""
     if any(map(nn.parameter.is_lazy, model.parameters())):
         raise error("import", "the model has lazy modules, whose sizes aren't known yet", hint="call it once first")
     found = []
@@ -105,7 +111,8 @@ def rehearse(model: nn.Module, shapes: Shapes) -> tuple[int, bool]:
                 raise error("import", message, hint="import it without that, and add droppath or dropout to the spec")
             if before != [_numbers(module) for module in model.modules()]:  # a cache, or else a counter
                 _refuse_counters(model, inputs)
-    return found[0]
+    (in_eval, is_random), (in_training, _) = found
+    return Rehearsal(in_training, len(in_eval), is_random, inputs[0].dtype)
 
 
 def _refuse_counters(model: nn.Module, inputs: Sequence[Tensor]) -> None:

@@ -1,7 +1,5 @@
 """Tracing a model with torch.export, in training mode so that its dropouts and side outputs show."""
 
-import logging
-import warnings
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 from unittest.mock import patch
@@ -11,66 +9,67 @@ from torch import Tensor, nn
 from torch.export import ExportedProgram
 
 from ...diagnostics import error
-from .running import Shapes, borrowed, example, rehearse, require_python_modules
+from .running import Rehearsal, Shapes, borrowed, example
 
-# A prime, and so unlikely to be mistaken for another axis.
-BATCH = 13
+# A prime that is no usual width or number of tokens, and so unlikely to be mistaken for another axis.
+BATCH = 211
 
 
 class Trace(NamedTuple):
     program: ExportedProgram
-    modules: dict[str, nn.Module]
-    outputs_in_eval: int
+    model: nn.Module
+    rehearsal: Rehearsal
 
 
 @torch.library.custom_op("archdsl::whole", mutates_args=())
-def whole(x: Tensor, path: str) -> Tensor:
+def whole(input: Tensor, path: str) -> Tensor:
     """Stands in a trace for the module at `path`, which the language has as one op."""
-    return x.clone()
+    return input.clone()
 
 
-whole.register_fake(lambda x, path: torch.empty_like(x))
+whole.register_fake(lambda input, path: torch.empty_like(input))
 
 
-def drop_path_rate(module: nn.Module) -> float | None:
-    """The rate of torchvision's StochasticDepth or of timm's DropPath, which are widely copied."""
-    name = type(module).__name__
-    if name == "StochasticDepth" and getattr(module, "mode", None) == "row":
-        return getattr(module, "p", None)
-    return getattr(module, "drop_prob", None) if name == "DropPath" and getattr(module, "scale_by_keep", True) else None
+def _is_idle_drop_path(module: nn.Module) -> bool:
+    """At a rate of 0 these leave no trace, and their block would differ from those after it."""
+    rate = {"StochasticDepth": "p", "DropPath": "drop_prob"}.get(type(module).__name__)
+    return bool(rate) and getattr(module, str(rate), None) == 0
 
 
 def _stand_in(path: str, module: nn.Module) -> Any:
-    if drop_path_rate(module) is not None:
+    if _is_idle_drop_path(module):
         return lambda x: whole(x, path)
-    if type(module).forward is not nn.MultiheadAttention.forward:
+    if type(module).forward is not nn.MultiheadAttention.forward or module.bias_k is not None or module.add_zero_attn:
         return None
 
     def attention(query: Tensor, key: Tensor, value: Tensor, *more: Any, **options: Any) -> tuple[Tensor, None]:
         masks = *more[:1], *more[2:3], options.get("attn_mask"), options.get("key_padding_mask")
-        if not (query is key is value and module.batch_first and all(mask is None for mask in masks)):
-            raise ValueError(f"{path} is not unmasked self-attention with batch_first=True")
-        return whole(query, path), None
+        has_batch = query.dim() == 3 and query.shape[0 if module.batch_first else 1] == BATCH
+        if query is key is value and has_batch and all(mask is None for mask in masks):
+            return whole(query, path), None
+        return nn.MultiheadAttention.forward(module, query, key, value, *more, **options)  # type: ignore[arg-type, return-value]
 
     return attention
 
 
-def trace(model: nn.Module, shapes: Shapes) -> Trace:
-    require_python_modules(model)
-    with ExitStack() as stack:
-        stack.enter_context(warnings.catch_warnings(action="ignore"))
-        stack.callback(logging.disable, logging.root.manager.disable)
-        logging.disable()
-        outputs_in_eval, _ = rehearse(model, shapes)
-        for path, module in model.named_modules():
-            if forward := _stand_in(path, module):
-                stack.enter_context(patch.object(module, "forward", forward))
+def _export(model: nn.Module, shapes: Shapes, stand_ins: dict[nn.Module, Any]) -> ExportedProgram:
+    with ExitStack() as stack, borrowed(model, True), torch.enable_grad():
+        for module, forward in stand_ins.items():
+            stack.enter_context(patch.object(module, "forward", forward))
+        inputs = tuple(x.new_empty(BATCH, *x.shape[1:]) for x in example(model, shapes, 1))
+        return torch.export.export(model, inputs, strict=False)
+
+
+def trace(model: nn.Module, shapes: Shapes, rehearsal: Rehearsal) -> Trace:
+    stand_ins = {module: forward for path, module in model.named_modules() if (forward := _stand_in(path, module))}
+    # A model that uses the weights of its attention needs that traced in parts.
+    for attempt in [stand_ins, {}] if stand_ins else [{}]:
         try:
-            with borrowed(model, True):
-                inputs = tuple(x.new_empty(BATCH, *x.shape[1:]) for x in example(model, shapes, 1))
-                program = torch.export.export(model, inputs, strict=False)
+            program = _export(model, shapes, attempt)
         except Exception as problem:
-            raise error(
-                "import", f"torch.export can't trace the model: {str(problem).strip().splitlines()[0]}"
-            ) from None
-    return Trace(program, dict(model.named_modules(remove_duplicate=False)), outputs_in_eval)
+            reason = (str(problem).strip().splitlines() or [type(problem).__name__])[0]
+            continue
+        tensors = sum(getattr(spec.arg, "value", True) is not None for spec in program.graph_signature.output_specs)
+        if not attempt or tensors >= len(rehearsal.outputs):
+            return Trace(program, model, rehearsal)
+    raise error("import", f"torch.export can't trace the model: {reason}")

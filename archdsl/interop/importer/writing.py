@@ -4,16 +4,21 @@ import re
 from collections.abc import Iterator
 from inspect import Parameter
 from itertools import chain, groupby
-from typing import Any
+from typing import Any, NamedTuple
 
+from ...diagnostics import Source
 from ...elaborate.expressions import TENSOR_FACTS
 from ...elaborate.operators import BUILTINS
+from ...ir import dims_text
 from ...ops import OPS
 from ...ops.code import HELPERS, RESERVED, float_text, fresh_name, is_plain_name
 from ...syntax import KEYWORDS
+from ...syntax.formatter import formatted
 from .flow import Flow
-from .lines import Argument, Line, Lines, Name, quoted
-from .nesting import Scope
+from .lines import Argument, Line, Lines, Local, Name, quoted
+from .nesting import is_path_label, nest
+from .running import Rehearsal
+from .sizes import SAME
 
 WIDTH, INDENT = 116, "    "
 SHORT_NAMES = {
@@ -23,8 +28,15 @@ SHORT_NAMES = {
     "p": "rate",
     "shape": "dims",
     "size": "side",
+    "values": "data",
 }
-TAKEN = {*OPS, *BUILTINS, *KEYWORDS, *TENSOR_FACTS, "input"}
+TAKEN = {*OPS, *BUILTINS, *KEYWORDS, *TENSOR_FACTS, "input", "same", "margin"}
+ONE_SIZE = "# The model works something out from its input's size that this spec has as a number, so it takes no other."
+
+
+class Spec(NamedTuple):
+    text: str
+    sides: list[str]  # the keys of its side outputs, in the model's order
 
 
 def _value(value: Any) -> str:
@@ -67,8 +79,7 @@ class _Blocks:
             self.calls += [[]] if number == len(self.calls) else []
             self.calls[number].append(line)
             return line.prefix, line.label, number
-        # `channels` means what it does only where it stands, so it can't be passed in.
-        arguments = tuple((argument.name, argument.value == "channels") for argument in line.arguments)
+        arguments = tuple((each.name, isinstance(each.value, Local) and each.value) for each in line.arguments)
         return (
             line.prefix,
             line.label,
@@ -85,7 +96,7 @@ def _block(name: str, calls: list[Line]) -> str:
     taken = set(TAKEN)
     for column in zip(*(_arguments(call.body or []) for call in calls), strict=True):
         texts = tuple(_value(argument.value) for argument in column)
-        if len(set(texts)) == 1 and texts[0] != "classes":
+        if len(set(texts)) == 1 and "classes" not in texts[0]:
             continue
         if texts not in parameters:
             parameters[texts] = fresh_name(SHORT_NAMES.get(column[0].name, column[0].name), taken)
@@ -104,20 +115,31 @@ def _step(line: Line, depth: int) -> str:
         inner = _text(line.body or [], depth + 1)
         is_short = len(inner) == 1 and len(inner[0]) < WIDTH - 30
         return f"{{ {inner[0].strip()} }}" if is_short else "\n".join(["{", *inner, INDENT * depth + "}"])
-    written = [
-        _value(argument.value) if argument.default is Parameter.empty else f"{argument.name} = {_value(argument.value)}"
-        for argument in line.arguments
-        if isinstance(argument.value, Name) or argument.value != argument.default
-    ]
-    branches = (" -> ".join(_label(step) + _step(step, depth) for step in branch) for branch in line.branches)
-    return line.head + f"({', '.join(written)})" * bool(written) + f" [{', '.join(branches)}]" * bool(line.branches)
+    written, is_in_order = [], True
+    for argument in line.arguments:
+        is_in_order &= argument.default is Parameter.empty
+        if isinstance(argument.value, Name) or argument.value != argument.default:
+            written.append(_value(argument.value) if is_in_order else f"{argument.name} = {_value(argument.value)}")
+    head = f"{line.head}({', '.join(written)})" if written else line.head
+    if not line.branches:
+        return head
+    branches = [[row.strip() for row in _text(branch, depth + 1)] for branch in line.branches]
+    flat = f"{head} [{', '.join(map(' -> '.join, branches))}]"
+    if "\n" not in flat and len(INDENT * depth + flat) <= WIDTH:
+        return flat
+    return "\n".join([f"{head} [", *(_wrapped(rows, depth + 1) + "," for rows in branches), "]"])
+
+
+def _wrapped(rows: list[str], depth: int) -> str:
+    """The steps of a branch, on one line if they fit."""
+    flat = " -> ".join(rows)
+    return flat if "\n" not in flat and len(INDENT * depth + flat) <= WIDTH else "\n-> ".join(rows)
 
 
 def _label(line: Line) -> str:
     if not line.label:
         return line.prefix
-    is_path = "." in line.label and re.fullmatch(r"[^\W\d]\w*(\.\w+)+", line.label)
-    return f"{line.prefix}{line.label if is_path else quoted(line.label)}: "
+    return f"{line.prefix}{line.label if is_path_label(line.label) else quoted(line.label)}: "
 
 
 def _text(lines: list[Line], depth: int) -> list[str]:
@@ -156,20 +178,20 @@ def _text(lines: list[Line], depth: int) -> list[str]:
     return rows
 
 
-def write(root: Scope, flow: Flow, name: str) -> str:
-    shared, blocks = Lines(flow), _Blocks()
-    lines = shared.of_network(root)
+def write(flow: Flow, rehearsal: Rehearsal, name: str) -> Spec:
+    shared, blocks = Lines(flow, rehearsal), _Blocks()
+    lines = shared.of_network(nest(flow))
     for line in lines:
         blocks.form(line)
     taken = {*RESERVED, *HELPERS}
     name = fresh_name(_class_name(name), taken)
-    texts = [_block(fresh_name(_class_name(calls[0].head), taken), calls) for calls in blocks.calls]
-    sizes = {key: str(flow.shapes[tensor]) for key, tensor in flow.inputs.items()}
-    inputs = (
-        "{" + ", ".join(f"{key!r}: {size}" for key, size in sizes.items()) + "}" if len(sizes) > 1 else flow.shapes[0]
-    )
-    classes = f", classes = {flow.shapes[flow.outputs[0]]}" * bool(shared.classifier)
-    return (
-        "\n\n".join([*texts, "\n".join([f"network {name}(input = {inputs}{classes}) {{", *_text(lines, 1), "}"])])
-        + "\n"
-    )
+    parts = [_block(fresh_name(_class_name(calls[0].head), taken), calls) for calls in blocks.calls]
+    sizes = {key: dims_text(flow.dims[tensor]) for key, tensor in flow.inputs.items()}
+    several = "{" + ", ".join(f"{key!r}: {size}" for key, size in sizes.items()) + "}"
+    classes = f", classes = {flow.classes}" if flow.classes else ""
+    head = f"network {name}(input = {several if len(sizes) > 1 else dims_text(flow.dims[0])}{classes}) {{"
+    parts.append("\n".join([head, *([ONE_SIZE] if flow.has_one_size else []), *_text(lines, 1), "}"]))
+    tables = "\n".join(f"let {table} = '{packed}'" for packed, table in shared.tables.items())
+    functions = SAME if any("[same(" in part for part in parts) else ""
+    text = "\n\n".join(filter(None, [tables, functions, *parts])) + "\n"
+    return Spec(formatted(Source("imported.arch", text)), shared.sides)

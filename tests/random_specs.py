@@ -102,3 +102,59 @@ class Writer:
 
 def random_spec(seed):
     return Writer(seed).spec()
+
+
+def block_spec(seed):
+    """Blocks with options, loops and labels, each used several times with other arguments."""
+    choose = random.Random(seed)
+    labels = (f"l{number}" for number in range(999))
+    blocks = []
+
+    def pick(*options):
+        return choose.choice(options)
+
+    def call(counter="1"):
+        numbers = [
+            pick("n", "0", "1", "2", "3", "6", counter, f"2 if {counter} == 0 else 1"),
+            pick("w", "4", "8", "2 * w", f"4 + 4 * {counter}", f"[8, 4, 12][{counter} % 3]", "classes"),
+            pick("act", "relu", "identity", "leaky_relu(0.2)", "batchnorm", f"[relu, tanh][{counter} % 2]"),
+        ]
+        return f"{choose.choice(blocks)}({', '.join(numbers)}, classes)" if blocks else f"conv({numbers[1]}, 1)"
+
+    def step(depth, may_label):
+        def inner(may_label=may_label):
+            return " -> ".join(step(depth + 1, may_label) for _ in range(pick(1, 1, 2)))
+
+        simple = [
+            lambda: pick("conv(w, 1)", "conv(channels, 2 * n + 1, padding = n)", "conv(2 * w, 1, bias = n > 1)"),
+            lambda: pick("act", "relu", "batchnorm", "scale(1 + n / 7)", "shift(n - 2)", "maxpool(3, 1, 1)"),
+            lambda: pick("upsample(size = shape_of(@in)[1:])", "if shape == shape_of(@in) { add [@in, identity] }"),
+            call,
+        ]
+        nested = [
+            lambda: f"if {pick('n > 1', 'n > 0', 'w != channels', 'act == relu')} {{ {inner()} }}",
+            lambda: f"if n % 2 {{ {inner()} }} else {{ {inner()} }}",
+            lambda: f"repeat {pick('n', '2')} {{ {inner(False)} }}",
+            lambda: f"for i in range(n) {{ {call('i')} }}",
+            lambda: f"{{ {inner(True)} }}",
+            lambda: f"concat [identity, {inner()}] -> conv(w, 1)",
+            lambda: f"concat [tanh, {call('i')} for i in range(n)] -> conv(w, 1)",
+        ]
+        labelled = [
+            lambda: f"{next(labels)}: {{ {inner()} }}",
+            lambda: f'for i in range(n) {{ "{next(labels)}_{{i + n}}": {call("i")} }}',
+            lambda: f'for i in range(2) {{ "{next(labels)}_{{i}}": repeat n + i {{ {call("i")} }} }}',
+            lambda: f"mul [identity, {next(labels)}: param([channels, 1, 1], init = 1 + n)]",
+            lambda: "{0}: {{ c: conv(w, 1) -> act }} -> add [identity, @{0}.c]".format(next(labels)),
+            lambda: "{0}: conv(channels, 1) -> reuse {0}".format(next(labels)),
+        ]
+        return pick(*simple, *(nested + labelled * may_label if depth < 2 else ()))()
+
+    texts = []
+    for number in range(pick(1, 2)):
+        body = "\n".join(step(number, True) for _ in range(pick(1, 2, 3)))
+        texts.append(f"block B{number}(n, w, act, classes) {{\n{body}\n}}")
+        blocks.append(f"B{number}")
+    uses = [pick(call, lambda: f"for i in range({pick(2, 3, 5)}) {{ {call('i')} }}")() for _ in range(pick(2, 3))]
+    head = "network Net(input = 4x3x3, n = 2, w = 4, act = tanh, classes = 8) {"
+    return "\n".join([*texts, head, *uses, "conv(classes, 1)", "}\n"])

@@ -2,6 +2,7 @@ import ast
 import copy
 import inspect
 import pickle
+import re
 import subprocess
 import sys
 
@@ -10,13 +11,16 @@ import pytest
 import torch
 import torch.nn.functional as F
 from comparing import gap, shake, step_results
-from random_specs import random_spec
+from random_specs import block_spec, random_spec
 
 import archdsl
 from archdsl.elaborate import bundled_specs, elaborate
-from archdsl.emit.pytorch import pytorch_source
-from archdsl.ir import layers_of
+from archdsl.emit.pytorch import helpers_for, pytorch_source
+from archdsl.emit.pytorch.printing import layer_code, submodule
+from archdsl.ir import layers_of, walk
 from archdsl.ops import op_of
+from archdsl.ops.code import HELPERS, REQUIRED, Call
+from archdsl.runtime import run_source
 
 
 def assert_same_function(ours, theirs, x):
@@ -82,20 +86,93 @@ def test_generated_code_passes_ruff(tmp_path, spec):
         assert result.returncode == 0, result.stdout
 
 
-@pytest.mark.parametrize("seed", range(60))
-def test_the_module_follows_the_ir_layer_by_layer(spec, seed):
-    path = spec(random_spec(seed))
-    network, model = elaborate(path).network, shake(archdsl.load(path)).eval()
-    values = {0: torch.randn(2, *network.input_shape.dims)}
-    names = {**sys.modules[type(model).__module__].__dict__, "torch": torch, "F": F, "v": values}
+def assert_follows_the_ir(path):
+    """Against each layer on its own, built from its op and given the module's weights."""
+    network, model = elaborate(path).network, shake(archdsl.load(path)).double().eval()
+    values, used = {0: torch.randn(2, *network.input_shape.dims, dtype=torch.float64)}, set()
+    names = {"v": values, "model": model}
+    exec(helpers_for(", ".join([*HELPERS, "torch", "F", "Tensor", "math"])), names)
+
+    def built(part):
+        if isinstance(part, Call):
+            given = [inner for inner in part.parts if getattr(inner, "default", REQUIRED) is REQUIRED]
+            keywords = {inner.name: inner.value for inner in part.parts if inner not in given}
+            return eval(part.head, names)(*map(built, given), **keywords)
+        return part.value
+
     with torch.no_grad():
         for layer in layers_of(network.body):
-            expression = op_of(layer, network).expression(*(f"v[{tensor}]" for tensor in layer.inputs))
-            values[layer.output] = (
-                eval(expression, names) if expression else model.get_submodule(layer.name)(values[layer.inputs[0]])
-            )
+            op, inputs = op_of(layer, network), [f"v[{tensor}]" for tensor in layer.inputs]
+            if op.is_module and not op.expression(*inputs):
+                names["alone"] = built(op.module()).double().eval()
+                names["alone"].load_state_dict(model.get_submodule(layer.name).state_dict())
+                used.update(f"{layer.name}.{key}" for key in names["alone"].state_dict())
+                values[layer.output] = eval(op.use("alone", inputs[0]), names)
+            else:
+                used.update([] if op.is_module else [layer.name])
+                values[layer.output] = eval(
+                    layer_code(op, layer.path, inputs, lambda at: submodule(at, "model")), names
+                )
             assert values[layer.output].shape[1:] == network.shapes[layer.output].dims
-        assert gap([model(values[0])], [values[network.body.output]]) < 1e-6
+        assert used == set(model.state_dict())
+        torch.testing.assert_close(model(values[0]), values[network.body.output])
+
+
+@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("write", [random_spec, block_spec])
+def test_the_module_follows_the_ir_layer_by_layer(spec, write, seed):
+    assert_follows_the_ir(spec(write(seed)))
+
+
+@pytest.mark.parametrize("name", [name for name in bundled_specs() if name != "blocks"])
+def test_a_bundled_spec_has_a_class_for_each_block_and_takes_its_classes(name):
+    program = elaborate(name)
+    source = pytorch_source(program.network)
+    assert "get_submodule" not in source
+    for block in {getattr(step, "block", None) for step in walk(program.network.body)} - {None}:
+        assert not re.search(rf"class {block}_?\d\(", source)
+    if "classes" in program.arguments:
+        with torch.device("meta"):
+            ours, theirs = getattr(run_source(source), program.network.name)(classes=7), archdsl.load(name, classes=7)
+        assert repr(ours) == repr(theirs)
+
+
+def test_a_table_of_units_compiles_to_one_class_and_one_loop(spec):
+    path = spec("""
+        from 'blocks.arch' import ConvNorm, SqueezeExcite
+        block MBConv(expansion, kernel, stride, width) {
+            if expansion > 1 { ConvNorm(expansion * channels, 1) }
+            ConvNorm(channels, kernel, stride, groups = channels) -> SqueezeExcite(channels // 4)
+            ConvNorm(width, 1, act = identity)
+            if shape == shape_of(@in) { add [@in, identity] }
+        }
+        network Net(input = 3x32x32, classes = 16) {
+            stem: ConvNorm(16)
+            for e, k, s, w, n in [[1, 3, 1, 16, 1], [6, 3, 2, 24, 2], [6, 5, 2, 40, 3]] {
+                for i in range(n) { MBConv(e, k, s if i == 0 else 1, w) }
+            }
+            global_avgpool -> fc: linear(classes)
+        }
+    """)
+    source = pytorch_source(elaborate(path).network)
+    calls = [node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Call)]
+    (call,) = (call for call in calls if getattr(call.func, "id", "").startswith("MBConv"))
+    assert not call.args and {"expansion", "kernel", "stride", "width"} <= {each.arg for each in call.keywords}
+    assert "for i in range(1, 7):" in source and "if expansion > 1:" in source
+    model = run_source(source).Net(classes=5)
+    assert (model.stem[0].out_channels, model.fc.out_features) == (16, 5)
+    assert_follows_the_ir(path)
+
+
+@pytest.mark.parametrize("steps", ["linear(classes + 1)", "concat [linear(classes), identity] -> linear(classes)"])
+def test_the_top_class_takes_no_classes_that_it_cant_follow(spec, steps):
+    model = archdsl.load(spec(f"network Net(input = 4, classes = 4) {{ {steps} }}"))
+    assert not inspect.signature(type(model)).parameters
+
+
+def test_a_block_that_calls_itself(net):
+    before = "block A(n, inner) { conv(4, 1) -> if n > 0 { A(n - 1, inner) } else { inner } }\nblock B(inner) { inner }"
+    assert_follows_the_ir(net("A(2, B(tanh)) -> B(A(1, relu))", before=before))
 
 
 @pytest.mark.parametrize(

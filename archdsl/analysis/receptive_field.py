@@ -36,7 +36,7 @@ class Reach(NamedTuple):
 
     @property
     def is_unknown(self) -> bool:
-        return self.positions is not None and self.positions.patterns is None
+        return self.positions is not None and self.positions.patterns is None and not self.is_global
 
     def local(self, shape: Shape) -> tuple[Pattern, ...]:
         """A pattern for each spatial axis, if the tensor is still a map of the input."""
@@ -49,7 +49,7 @@ class Reach(NamedTuple):
     def field(self, shape: Shape, image: Shape) -> ReceptiveField | None:
         if self.positions and self.positions.patterns and shape.rank > 1:
             axes = self.local(shape) or self.positions.patterns
-        elif self.is_global and not self.positions and shape.size and image.size:
+        elif self.is_global and shape.size and image.size:
             axes = tuple(Pattern(((0, length),), length) for length in image.size)
         else:
             return None

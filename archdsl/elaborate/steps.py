@@ -77,6 +77,7 @@ class Builder:
     def __init__(self, evaluator: Evaluator, findings: Findings, inputs: dict[str, Shape], is_stored: bool) -> None:
         """A spec that `is_stored` in a run has been trained as it is, so what only looks wrong can't stop it."""
         self.is_stored = is_stored
+        self.current = 0
         self.inspected: set[int] = set()  # the nodes that have been searched for traps
         self.lengths = Lengths(list(inputs.values()))
         self.evaluator, self.findings, self.budget = evaluator, findings, evaluator.budget
@@ -92,7 +93,6 @@ class Builder:
         self.reusing = False
         self.until: Path | None = None  # the step after which the present call ends
         self.has_ended = False
-        self.current = 0
 
     def _tensor(self, tensor: int) -> Tensor:
         if tensor == LOST:

@@ -217,8 +217,9 @@ class Scale(Tuned, name="scale"):
     def __init__(self, x: Shape, factor: Number) -> None:
         self.shape, self.factor, self.call = x, factor, Call(SCALE, Setting("factor", factor))
 
-    def expression(self, *inputs: str) -> str | None:
-        return f"{inputs[0]} * ({length_code(self.factor, inputs)})" if is_measured(self.factor) else None
+    def expression(self, *inputs: str) -> str:
+        factor = length_code(self.factor, inputs)
+        return f"{inputs[0]} * ({factor})" if is_measured(self.factor) else f"{inputs[0]} * {factor}"
 
 
 class Shift(Tuned, name="shift"):
@@ -227,14 +228,20 @@ class Shift(Tuned, name="shift"):
     keeps_input = False
 
     def __init__(self, x: Shape, amount: Number) -> None:
-        self.shape, self.call = x, Call(SHIFT, Setting("amount", amount))
+        self.shape, self.amount, self.call = x, amount, Call(SHIFT, Setting("amount", amount))
+
+    def expression(self, *inputs: str) -> str:
+        return f"{inputs[0]} {'-' if self.amount < 0 else '+'} {abs(self.amount)!r}"
 
 
 class Power(Tuned, name="pow"):
     """Raises to a constant power. `power` takes a learned one."""
 
     def __init__(self, x: Shape, exponent: Number) -> None:
-        self.shape, self.call = x, Call(POWER, Setting("exponent", exponent))
+        self.shape, self.exponent, self.call = x, exponent, Call(POWER, Setting("exponent", exponent))
+
+    def expression(self, *inputs: str) -> str:
+        return f"{inputs[0]}**{self.exponent!r}"
 
 
 class Softmax(Op, name="softmax"):

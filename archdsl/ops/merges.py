@@ -120,12 +120,14 @@ class Sub(Elementwise, name="sub"):
     """The first branch minus the others."""
 
     sign, keeps_input = "-", False
+    class_name = helper(ELEMENTWISE.format(name="Sub", verb="subtracts", sign=sign))
 
 
 class Div(Elementwise, name="div"):
     """The first branch divided by the others."""
 
     sign = "/"
+    class_name = helper(ELEMENTWISE.format(name="Div", verb="divides", sign=sign))
 
 
 class Maximum(Elementwise, name="maximum"):

@@ -130,6 +130,10 @@ class GlobalPool(Op):
         pool = Call(f"nn.Adaptive{self.kind}Pool{self.rank}d", Setting("output_size", 1))
         return pool if self.keepdim else Call("nn.Sequential", pool, Call("nn.Flatten"))
 
+    def expression(self, *inputs: str) -> str:
+        pooled = f"F.adaptive_{self.kind.lower()}_pool{self.rank}d({inputs[0]}, 1)"
+        return pooled if self.keepdim else f"{pooled}.flatten(1)"
+
 
 class GlobalAvgPool(GlobalPool, name="global_avgpool"):
     """The mean of each map: one number a channel. `keepdim` keeps the spatial axes, at length 1."""

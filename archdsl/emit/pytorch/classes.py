@@ -1,47 +1,39 @@
-"""Groups instances that differ only in numbers, and writes one class for each group."""
+"""One class for all the uses of a block, unless they have too little in common."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator
+from graphlib import CycleError, TopologicalSorter
 from typing import Any
 
+from ...elaborate.labels import TAKEN_BY_TORCH
 from ...ir import Group, Network
 from ...ops.code import HELPERS, REQUIRED, RESERVED, Call, Setting, fresh_name, is_plain_name
-from .printing import INDENT, Text, literal, submodule, text_of
-from .structure import Instance, Member, Structure
+from .class_count import CLASSES
+from .constructor import Constructor
+from .forward import INHERITED, Number, Section, merged, optional_lines, outline
+from .parameters import ClassScope, Column, Scope
+from .printing import INDENT, Text, literal
+from .structure import Instance, Structure, place_of
+from .templates import Optional, Template, Templates, Value
+
+MOST_VARIANTS, MOST_OPTIONAL_LINES = 16, 12
+# The default of an argument that is always written, and by its name.
+BY_KEYWORD: Any = object()
+TYPES = {bool: "bool", int: "int", float: "float", str: "str", tuple: "tuple", type(None): "None"}
 
 
 def class_sources(network: Network) -> list[str]:
     structure = Structure(network)
-    numbers: dict[Instance, int] = {}
-    forms: dict[Any, int] = {}
-    groups: dict[int, list[Instance]] = {}
-    for instance in structure.instances:
-        members = tuple((member.path, _form(member.call, numbers)) for member in instance.members)
-        form = (instance.name, instance is structure.root, members, tuple(instance.forward or ()))
-        numbers[instance] = forms.setdefault(form, len(forms))
-        groups.setdefault(numbers[instance], []).append(instance)
-
-    taken = {*RESERVED, *HELPERS, network.name}
+    templates, taken = Templates(structure), {*RESERVED, *HELPERS, network.name, "classes", "module"}
     sources = []
-    for instances in groups.values():
-        is_root = instances[0] is structure.root
-        name = network.name if is_root else _fresh(instances[0].name, "Block", taken)
-        parameters, names = ({}, {}) if is_root else _parameters(instances, network)
-        for index, instance in enumerate(instances):
-            instance.head = name
-            instance.parts = tuple(
-                Setting(parameter, column[index].value, REQUIRED, column[0].is_width)
-                for parameter, column in parameters.items()
-            )
-        # A shape is worth a comment only if it is the same in every use.
-        columns = zip(*(_parts(instance, Call) for instance in instances), strict=True)
-        comments = {
-            calls[0]: structure.shapes[calls[0]]
-            for calls in columns
-            if calls[0] in structure.shapes and len(set(map(structure.shapes.get, calls))) == 1
-        }
-        docstring = _docstring(network) if is_root else ""
-        sources.append(_class_source(instances[0], docstring, parameters, names, comments))
-    return sources
+    for uses in _by_block(structure.instances[:-1]):
+        for variants, body in _compatible(uses):
+            name = variants[0].name
+            name = fresh_name(name if is_plain_name(name) and not name.startswith("_") else "Block", taken)
+            scope = ClassScope(taken, len(variants), _known(variants, network))
+            sources.append(_Class(name, variants, body, templates).source(scope))
+    top = _Class(network.name, [structure.root], merged([structure.root.forward]), templates)
+    count = [Text(f"classes: int = {structure.class_count.default}")] if structure.class_count else []
+    return [*sources, top.text(top.constructor(Scope(taken)), count, _docstring(network))]
 
 
 def _docstring(network: Network) -> str:
@@ -51,114 +43,155 @@ def _docstring(network: Network) -> str:
     return f"Maps {' and '.join(map(shape, network.inputs.values()))} to {shape(network.body.output)}."
 
 
-def _is_number(value: Any) -> bool:
-    return type(value) in (int, float, tuple)
+def _inner(calls: Iterable[Call | Setting]) -> Iterator[Instance]:
+    for call in calls:
+        if isinstance(call, Call):
+            yield from [call] if isinstance(call, Instance) else _inner(call.parts)
 
 
-def _form(part: Call | Setting, numbers: dict[Instance, int]) -> Any:
-    """What a call looks like with its numbers left out."""
-    if isinstance(part, Instance):
-        return numbers[part]
-    if isinstance(part, Call):
-        return (part.head, *(_form(inner, numbers) for inner in part.parts))
-    return (part.name,) if _is_number(part.value) else (part.name, part.value)
-
-
-def _parts(instance: Instance, kind: type) -> Iterator[Any]:
-    """Every call, or every setting, in an instance's constructor."""
-
-    def visit(parts: Iterable[Call | Setting]) -> Iterator[Call | Setting]:
-        for part in parts:
-            yield part
-            if isinstance(part, Call):
-                yield from visit(part.parts)
-
-    return (part for part in visit(member.call for member in instance.members) if isinstance(part, kind))
-
-
-def _fresh(name: str, fallback: str, taken: set[str]) -> str:
-    return fresh_name(name if is_plain_name(name) and not name.startswith("_") else fallback, taken)
-
-
-def _parameters(
-    instances: list[Instance], network: Network
-) -> tuple[dict[str, tuple[Setting, ...]], dict[Setting, str]]:
-    """The class's parameters with their value in each instance, and the expression for each setting they feed."""
-    known = _known_names(instances, network)
-    parameters: dict[str, tuple[Setting, ...]] = {}
-    names: dict[Setting, str] = {}
-    expressions: dict[tuple[Any, ...], str] = {}
-    taken = {*RESERVED, *HELPERS, "n"}
-    for column in zip(*(_parts(instance, Setting) for instance in instances), strict=True):
-        values = tuple(setting.value for setting in column)
-        varies = len(set(values)) > 1
-        # A constant stays in place, unless it is a width that the block's caller chose.
-        if not (varies or (column[0].is_width and len(known.get(values, ())) == 1)):
+def _by_block(instances: list[Instance]) -> list[list[Instance]]:
+    """The uses of each block, or of each pair of braces, after those of the blocks that it calls."""
+    inner = {instance: list(_inner(instance.members)) for instance in instances}
+    keys: dict[Instance, Hashable] = {}
+    heights: dict[Instance, int] = {}
+    for instance in instances:
+        step = instance.step
+        first = step.steps[0].span.source.name if isinstance(step, Group) and step.steps else None
+        keys[instance] = (instance.name, first) if getattr(step, "block", None) else place_of(step)
+        heights[instance] = 1 + max(map(heights.__getitem__, inner[instance]), default=0)
+    while True:
+        groups: dict[Hashable, list[Instance]] = {}
+        for instance in instances:
+            groups.setdefault(keys[instance], []).append(instance)
+        needs = {key: dict.fromkeys(keys[each] for use in uses for each in inner[use]) for key, uses in groups.items()}
+        try:
+            TopologicalSorter(needs).prepare()
+        except CycleError as cycle:  # a block that calls itself is a class for each depth
+            keys |= {use: (key, heights[use]) for key in cycle.args[1] for use in groups[key]}
             continue
-        if values not in expressions:
-            multiple = None if values in known else _as_multiple(values, parameters)
-            expressions[values] = multiple or _fresh(known.get(values, [column[0].name])[0], "value", taken)
-            if not multiple:
-                parameters[expressions[values]] = column
-        names[column[0]] = expressions[values]
-    return parameters, names
+        return [groups[key] for key in _callees_first(needs, needs, set())]
 
 
-def _known_names(instances: list[Instance], network: Network) -> dict[tuple[Any, ...], list[str]]:
-    """What the spec calls each column of values: the block's arguments, and its input width."""
-    steps = [instance.step for instance in instances]
-    known: dict[tuple[Any, ...], list[str]] = {}
-    for name in steps[0].arguments if isinstance(steps[0], Group) else ():
-        known.setdefault(tuple(getattr(step, "arguments", {}).get(name) for step in steps), []).append(name)
-    before = tuple(network.shapes[step.inputs[0]].channels for step in steps)
-    after = tuple(network.shapes[step.output].channels for step in steps)
-    known.setdefault(before, []).append("channels" if before == after else "in_channels")
-    return known
+def _callees_first(keys: Iterable[Hashable], needs: dict[Hashable, Any], seen: set[Hashable]) -> Iterator[Hashable]:
+    """And otherwise in the order of the network."""
+    for key in keys:
+        if key not in seen:
+            seen.add(key)
+            yield from _callees_first(needs[key], needs, seen)
+            yield key
 
 
-def _as_multiple(values: tuple[Any, ...], parameters: dict[str, tuple[Setting, ...]]) -> str | None:
-    for name, column in parameters.items():
-        bases = [setting.value for setting in column]
-        if column[0].is_width and all(type(value) is int for value in values):
-            factor = values[0] // bases[0]
-            if factor > 1 and values == tuple(factor * base for base in bases):
-                return f"{factor} * {name}"
-    return None
+def _compatible(uses: list[Instance]) -> Iterator[tuple[list[Instance], list[Section]]]:
+    """Sets of uses that one `forward` serves well, each with its body."""
+    kinds: dict[Hashable, dict[Hashable, list[Instance]]] = {}
+    for use in uses:
+        kind = len(use.forward.sources), len(use.forward.results)
+        kinds.setdefault(kind, {}).setdefault(outline(use.forward.body()), []).append(use)
+    for variants in kinds.values():
+        together = [use for own in variants.values() for use in own]
+        body = merged([use.forward for use in together]) if len(variants) <= MOST_VARIANTS else None
+        if body and optional_lines(body, len(together)) <= MOST_OPTIONAL_LINES:
+            yield together, body
+        else:
+            yield from ((own, merged([use.forward for use in own])) for own in variants.values())
 
 
-def _annotation(column: tuple[Setting, ...]) -> str:
-    kinds = {type(setting.value) for setting in column}
-    number = ["float"] if float in kinds else ["int"] * (int in kinds)
-    return " | ".join(number + ["tuple[int, ...]"] * (tuple in kinds))
+def _known(uses: list[Instance], network: Network) -> dict[str, Column]:
+    """What the spec calls each column of values: the block's input width, and its arguments."""
+    steps = [use.step for use in uses]
+    before = [network.shapes[step.inputs[0]].channels for step in steps]
+    after = [network.shapes[step.output].channels for step in steps]
+    known: dict[str, list[Any]] = {"channels" if before == after else "in_channels": before}
+    for name in getattr(steps[0], "arguments", ()) if isinstance(steps[0], Group) else ():
+        if is_plain_name(name) and name not in known:
+            known[name] = [getattr(step, "arguments", {}).get(name) for step in steps]
+    return {name: dict(enumerate(values)) for name, values in known.items() if None not in values and name != "classes"}
 
 
-def _class_source(
-    instance: Instance,
-    docstring: str,
-    parameters: dict[str, tuple[Setting, ...]],
-    names: dict[Setting, str],
-    comments: dict[Call, str],
-) -> str:
-    lines = [f"class {instance.head}({'nn.Module' if instance.forward else 'nn.Sequential'}):"]
-    lines += [f'{INDENT}"""{docstring}"""', ""] if docstring else []
-    if instance.members:
-        declared = [Text(f"{name}: {_annotation(column)}") for name, column in parameters.items()]
-        lines += Text("def __init__", [Text("self"), *declared]).lines(1, after=" -> None:")
-        in_order = [] if instance.forward else [member.call for member in instance.members]
-        lines += text_of(Call("super().__init__", *in_order), names, comments).lines(2)
-    if instance.forward:
-        for member in instance.members:
-            lines += _registration(member, text_of(member.call, names, comments))
-        lines += [""] * bool(instance.members) + instance.forward
-    return "\n".join(lines)
+def _declaration(parameter: Value) -> Text:
+    default = [] if parameter.default is REQUIRED else [parameter.default]
+    values = [*parameter.column.values(), *default]
+    kinds = {int if value is CLASSES else type(value) for value in values}
+    if not kinds <= TYPES.keys():
+        return Text(parameter.name + "".join(f"={literal(value)}" for value in default))
+    annotation = " | ".join(
+        text for kind, text in TYPES.items() if kind in kinds and not (kind is int and float in kinds)
+    )
+    return Text(f"{parameter.name}: {annotation}" + "".join(f" = {literal(value)}" for value in default))
 
 
-def _registration(member: Member, module: Text) -> list[str]:
-    *parents, name = member.path
-    owner = submodule(tuple(parents))
-    if is_plain_name(name):
-        return module.lines(2, before=f"{owner}.{name} = ")
-    arguments = [Text(literal(name)), module._replace(comment="")]
-    if module.head in ("nn.Parameter", "nn.Buffer"):
-        return Text("setattr", [Text(owner), *arguments]).lines(2)
-    return Text(f"{owner}.add_module", arguments, module.comment).lines(2)
+class _Class:
+    def __init__(self, name: str, uses: list[Instance], body: list[Section], templates: Templates) -> None:
+        self.name, self.uses, self.body = name, uses, body
+        self.members: list[Template] = templates.of_steps({row: [*use.members] for row, use in enumerate(uses)})
+        self.tests: dict[frozenset[Any], str] = {}  # how `forward` tells each set of uses
+        # An addition that only some uses make is best named for what it is.
+        adding = [section.rows for section in body if section.has(" + ")]
+        is_optional = len(frozenset().union(*adding)) < len(uses)
+        self.writer = Constructor(templates, dict.fromkeys(adding if is_optional else (), "residual"), uses)
+        self.stored: dict[str, str] = {}  # the attribute that holds each column of numbers
+
+    def source(self, scope: ClassScope) -> str:
+        """Also tells each use how to call the class."""
+        self.constructor(scope)
+        scope.skips_minor = False
+        self.constructor(scope)
+        scope.name_products()
+        lines = self.constructor(scope)  # now that no loop's variable can take a parameter's name
+        lines = [*(f"{INDENT * 2}{name} = {formula}" for formula, name in scope.locals.items()), *lines]
+        parameters = scope.signature()
+        for row, use in enumerate(self.uses):
+            use.head = self.name
+            use.parts = tuple(
+                Setting(name, column.get(row, default), BY_KEYWORD if default is REQUIRED else default, is_width)
+                for name, column, default, is_width in parameters
+            )
+        return self.text(lines, list(map(_declaration, parameters)))
+
+    def constructor(self, scope: Scope) -> list[str]:
+        lines, rows = self.writer.lines(self.members, scope), frozenset(range(len(self.uses)))
+        self.tests = {}
+        for part in self.members:
+            if isinstance(part, Optional) and (names := self.writer.attributes(part)):
+                present = frozenset(row for row in rows if part.column[row])
+                self.tests |= {present: f"{names[0]} is not None", rows - present: f"{names[0]} is None"}
+        taken = {*TAKEN_BY_TORCH, *(member.name for use in self.uses for member in use.members)}
+        pieces = (piece for section in self.body for line in section.lines for piece in line)
+        self.stored = {}
+        for number in (piece for piece in pieces if isinstance(piece, Number)):
+            if repr(number.column) not in self.stored:
+                value = scope.expression(Value(number.keyword, number.column))
+                name = f"self.{fresh_name(value if value.isidentifier() else number.keyword, taken)}"
+                lines.append(f"{INDENT * 2}{name} = {value}")
+                self.stored[repr(number.column)] = name
+        for section in self.body:
+            if section.rows != rows and section.rows not in self.tests:
+                name = self.writer.flags.get(section.rows, "variant")
+                condition = scope.expression(Value(name, {row: row in section.rows for row in rows}, False))
+                stored = f"self.{fresh_name(name, taken)}"
+                lines.append(f"{INDENT * 2}{stored} = {condition}")
+                self.tests |= {section.rows: stored, rows - section.rows: f"not {stored}"}
+        return lines
+
+    def text(self, constructor: list[str], parameters: list[Text], docstring: str = "") -> str:
+        is_sequential = any(use.is_sequential for use in self.uses)
+        parts = [[f'{INDENT}"""{docstring}"""']] if docstring else []
+        if self.members or len(constructor) > 1:
+            parts.append([*Text("def __init__", [Text("self"), *parameters]).lines(1, after=" -> None:"), *constructor])
+        if [section.lines for section in self.body] != [[INHERITED]]:
+            parts.append([*self.uses[0].forward.signature(), *self._forward()])
+        head = f"class {self.name}({'nn.Sequential' if is_sequential else 'nn.Module'}):\n"
+        return head + "\n\n".join("\n".join(lines) for lines in parts)
+
+    def _forward(self) -> Iterator[str]:
+        otherwise = None
+        for rows, entries in self.body:
+            is_optional = len(rows) < len(self.uses)
+            if is_optional:
+                yield INDENT * 2 + ("else:" if rows == otherwise else f"if {self.tests[rows]}:")
+            otherwise = None if rows == otherwise else frozenset(range(len(self.uses))) - rows
+            for pieces in entries:
+                entry = "".join(
+                    piece if isinstance(piece, str) else self.stored[repr(piece.column)] for piece in pieces
+                )
+                yield from (INDENT * (3 if is_optional else 2) + line for line in entry.split("\n"))

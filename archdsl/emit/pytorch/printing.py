@@ -1,30 +1,41 @@
 """Python text for values and calls, laid out as a formatter would."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from math import inf
 from typing import Any, NamedTuple
 
 from ...ir import Path
 from ...ops import Op
-from ...ops.code import REQUIRED, Call, Setting, float_text, is_plain_name
+from ...ops.code import float_text, is_plain_name
 
 LINE = 88
 INDENT = "    "
 
 
+class Code(str):
+    """A value that is written as it stands. One that `needs_classes` means something only in the top class."""
+
+    needs_classes = False
+
+
 def literal(value: Any) -> str:
+    if isinstance(value, Code):
+        return value
     if isinstance(value, str):
         text = ascii(value) if not value.isprintable() else repr(value)
         return f'"{text[1:-1]}"' if text[0] == "'" and '"' not in value else text
     if isinstance(value, float):
-        return "-torch.inf" if value == -inf else float_text(value)
+        tidy = float(f"{value:.12g}")  # 0.3 for 0.1 + 0.2
+        return "-torch.inf" if value == -inf else float_text(tidy if f"{tidy:.15g}" == f"{value:.15g}" else value)
+    if type(value) is tuple:
+        return f"({literal(value[0])},)" if len(value) == 1 else f"({', '.join(map(literal, value))})"
     return repr(value)
 
 
-def submodule(path: Path) -> str:
+def submodule(path: Path, owner: str = "self") -> str:
     if all(map(is_plain_name, path)):
-        return ".".join(("self", *path))
-    return f"self.get_submodule({literal('.'.join(path))})"
+        return ".".join((owner, *path))
+    return f"{owner}.get_submodule({literal('.'.join(path))})"
 
 
 def attribute(owner: str, name: str) -> str:
@@ -39,14 +50,19 @@ def layer_code(op: Op, path: Path, inputs: list[str], module_at: Callable[[Path]
 
 
 class Text(NamedTuple):
-    """A call whose arguments are settled. `items` is None for text that can't be broken."""
+    """A call, or other brackets around items. `items` is None for text that can't be broken."""
 
     head: str
     items: "list[Text] | None" = None
     comment: str = ""
+    brackets: str = "()"
+    comma: str = ","  # none between the clauses of a comprehension
 
     def flat(self) -> str:
-        return self.head if self.items is None else f"{self.head}({', '.join(item.flat() for item in self.items)})"
+        return self.head if self.items is None else f"{self.head}{self.brackets[0]}{self._inside()}{self.brackets[1]}"
+
+    def _inside(self) -> str:
+        return f"{self.comma} ".join(item.flat() for item in self.items or ())
 
     def is_list_of_steps(self) -> bool:
         """Whether it holds so many modules that each deserves a line."""
@@ -56,69 +72,12 @@ class Text(NamedTuple):
     def lines(self, depth: int, before: str = "", after: str = "") -> list[str]:
         indent = INDENT * depth
         comment = f"  # {self.comment}" if self.comment else ""
-        line = f"{indent}{before}{self.flat()}{after}"
-        if not self.items or (len(line) <= LINE and not self.is_list_of_steps()):
+        is_list, items = self.is_list_of_steps(), self.items or []
+        line = "" if is_list else f"{indent}{before}{self.flat()}{after}"
+        if not items or (line and len(line) <= LINE):
             return [line + comment if len(line + comment) <= LINE else line]
-        inner = [line for item in self.items for line in item.lines(depth + 1, after=",")]
-        return [f"{indent}{before}{self.head}(", *inner, f"{indent}){after}"]
-
-
-def text_of(call: Call, names: Mapping[Setting, str], comments: Mapping[Call, str]) -> Text:
-    """`names` has the expression for each setting that is a parameter of the class."""
-    items = []
-    for part in call.parts:
-        if isinstance(part, Call):
-            items.append(text_of(part, names, comments))
-        elif part.default is REQUIRED:
-            items.append(Text(names.get(part) or literal(part.value)))
-        elif part in names or part.value != part.default:
-            items.append(Text(f"{part.name}={names.get(part) or literal(part.value)}"))
-    return Text(call.head, _fold(items), comments.get(call, ""))
-
-
-def _fold(items: list[Text]) -> list[Text]:
-    """Write each run of three or more calls of a block as one loop."""
-    folded: list[Text] = []
-    start = 0
-    while start < len(items):
-        end = start + 1
-        stride = _stride(items[start], items[end]) if end < len(items) else None
-        while stride and end < len(items) and _stride(items[end - 1], items[end]) == stride:
-            end += 1
-        if stride and end - start >= 3:
-            folded.append(_loop(items[start:end], *stride))
-            start = end
-        else:
-            folded.append(items[start])
-            start += 1
-    return folded
-
-
-def _stride(first: Text, second: Text) -> tuple[int, int] | None:
-    """Which argument changes from one call to the next and by how much, if at most one number does."""
-    if (
-        first.items is None
-        or second.items is None
-        or first.head != second.head
-        or len(first.items) != len(second.items)
-    ):
-        return None
-    pairs = [(a.flat(), b.flat()) for a, b in zip(first.items, second.items, strict=True)]
-    changed = [index for index, (a, b) in enumerate(pairs) if a != b]
-    if not changed:
-        return -1, 0
-    before, after = pairs[changed[0]]
-    if len(changed) == 1 and before.isdigit() and after.isdigit() and not first.head.startswith("nn."):
-        return changed[0], int(after) - int(before)
-    return None
-
-
-def _loop(run: list[Text], index: int, step: int) -> Text:
-    first = run[0]
-    comment = next((item.comment for item in reversed(run) if item.comment), "")
-    if not step:
-        return Text(f"*[{first.flat()} for _ in range({len(run)})]", comment=comment)
-    arguments = list(first.items or ())
-    start, arguments[index] = int(arguments[index].head), Text("n")
-    numbers = f"range({start}, {start + step * len(run)}, {step})"
-    return Text(f"*[{Text(first.head, arguments).flat()} for n in {numbers}]", comment=comment)
+        first, last = f"{indent}{before}{self.head}{self.brackets[0]}", f"{indent}{self.brackets[1]}{after}"
+        if not is_list and self.brackets == "()" and len(together := indent + INDENT + self._inside()) <= LINE:
+            return [first, together, last + comment]
+        comma = self.comma if len(items) > 1 or self.brackets == "[]" else ""
+        return [first, *(line for item in items for line in item.lines(depth + 1, after=comma)), last]

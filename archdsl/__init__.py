@@ -6,7 +6,7 @@ from .diagnostics import ArchError
 
 if TYPE_CHECKING:
     from .api.experiments import compare, plot, rank, sweep
-    from .api.networks import analyze, features, from_module, load
+    from .api.networks import analyze, explain, features, from_module, load, optimize
     from .api.training import batches, predictor, resume, train
 
 __all__ = [
@@ -14,9 +14,11 @@ __all__ = [
     "analyze",
     "batches",
     "compare",
+    "explain",
     "features",
     "from_module",
     "load",
+    "optimize",
     "plot",
     "predictor",
     "rank",

@@ -11,7 +11,7 @@ Results = dict[str, Tensor | None]
 Pass = Callable[[Sequence[Tensor]], Results]
 
 # The inputs are moved by this share of themselves to see how far rounding alone may move each result.
-NUDGE = 3e-5
+NUDGE = 2e-6
 NOISE_FACTOR = 5
 ATTEMPTS = 3
 
@@ -48,7 +48,7 @@ def _distance(a: Tensor, b: Tensor) -> float:
         return distance
     if not a.isfinite().equal(b.isfinite()):
         return torch.inf
-    return float(torch.dist(*(x.double().nan_to_num(0, 0, 0) for x in (a, b))))
+    return float(torch.dist(a.double().nan_to_num(0, 0, 0), b.double().nan_to_num(0, 0, 0)))
 
 
 def differences(

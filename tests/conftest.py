@@ -55,7 +55,7 @@ def cli():
 @pytest.fixture
 def always_fast(monkeypatch):
     """Takes our own kernels at every choice, where timing would often pick PyTorch's for such small tensors."""
-    from archdsl.fastpath import fused, products, tuning
+    from archdsl.fastpath import tuning
 
     def choose(key, device, trials, margin=None):
         if key.startswith("network"):
@@ -64,16 +64,9 @@ def always_fast(monkeypatch):
             names = list(trials())
         if key.startswith("precision"):
             return "float32"
-        return random.Random(key).choice([name for name in names if not name.startswith("torch")] or names)
-
-    def forget():
-        for best in (products._best, fused._best_projection):
-            best.cache_clear()
+        return random.Random(key).choice([name for name in names if not name.startswith("pytorch")] or names)
 
     monkeypatch.setattr(tuning, "choose", choose)
-    forget()
-    yield
-    forget()
 
 
 @pytest.fixture

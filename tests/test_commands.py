@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
@@ -107,17 +108,22 @@ def test_mistakes_name_their_cause(cli, arguments, code, cause):
     assert cause in cli(*arguments, code=code).output
 
 
-def test_bench(cli, net, monkeypatch):
+def test_bench(cli, net, monkeypatch, always_fast):
     from archdsl.experiments import bench
 
     monkeypatch.setattr(bench, "LEAST_SECONDS", 0)
     monkeypatch.setattr(bench, "TURN_SECONDS", 0)
     path = net("conv(8, 3, padding = 1) -> batchnorm -> relu")
     result = json.loads(cli("bench", path, "--batch", 4, "--json").stdout)
-    assert list(result["training"]) == list(result["inference"]) == ["archdsl", "eager", "channels-last"]
+    assert list(result["training"]) == ["archdsl", "eager", "channels-last"]
+    assert list(result["inference"])[:5] == ["archdsl", "archdsl, live", "eager", "channels-last", "onnxruntime"]
     assert result["inference"]["eager"]["peak_bytes"] >= 2 * 4 * 8 * 8 * 8 * 4
-    assert result["rewrites"] == {"fused batch norm": 1, "fast convolution": 1}
-    assert "fastest peer" in cli("bench", path).stdout
+    assert result["rewrites"] == {"conv2d": 1, "batch_norm": 1, "relu": 1}
+    Path("own.py").write_text("from torch import nn\nmodel = nn.Sequential(nn.Conv2d(3, 4, 3), nn.Dropout())")
+    monkeypatch.setattr(bench, "engines", lambda *arguments: ({}, []))
+    assert "Rewrites: conv2d (1)" in cli("bench", "own.py:model", "--input", "3x8x8").output
+    assert "--input" in cli("bench", "own.py:model", code=2).output
+    assert "5 channels" in cli("bench", "own.py:model", "--input", "5x8x8", code=1).output
 
 
 def test_a_missing_extra_gives_the_command_that_installs_it(cli, net, monkeypatch):

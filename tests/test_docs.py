@@ -9,7 +9,9 @@ import pytest
 
 import archdsl
 from archdsl.cli import main
-from archdsl.fastpath.rewrites import REWRITES
+from archdsl.fastpath.cpu.rules import RULES
+from archdsl.kernels.cpu import registry
+from archdsl.kernels.cpu.activations import ACTIVATIONS
 from archdsl.ops import OPS
 from archdsl.ops.code import HELPERS
 
@@ -49,7 +51,13 @@ def follow(page, cli):
     "page", [page for page in PAGES if blocks(page) and page != TUTORIAL], ids=lambda page: page.stem
 )
 def test_a_page_works(cli, page):
-    with patch.dict(OPS), patch.dict(HELPERS), patch.dict(REWRITES):
+    with (
+        patch.dict(OPS),
+        patch.dict(HELPERS),
+        patch.dict(RULES),
+        patch.dict(ACTIVATIONS),
+        patch.object(registry, "IMPLEMENTATIONS", registry.implementations()[:]),
+    ):
         follow(page, cli)
 
 

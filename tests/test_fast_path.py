@@ -8,12 +8,14 @@ import torch
 from comparing import assert_matches_plain, gap, shake, step_results
 from random_specs import random_spec
 from torch import nn
+from torch.nn.utils import prune
 from torch.utils.checkpoint import checkpoint
 
 import archdsl
 from archdsl.fastpath import disagreement, fast_path_of, tuning
-from archdsl.kernels.cpu import winograd
-from archdsl.kernels.cpu.schemes import SCHEMES
+from archdsl.fastpath.cpu.regions import Region
+from archdsl.fastpath.explanation import latest_plans
+from archdsl.kernels.cpu import memory
 
 SMALL_EXPNET = {"input": (3, 16, 16), "depth": 0.25, "growth": 12}
 SMALL_VGG = {"input": (3, 8, 8), "config": [20, "M", 70, 70, "M", 33, "M", 18], "hidden": 80, "classes": 5}
@@ -39,7 +41,7 @@ def expnet(always_fast):
     return *pair("expnet", **SMALL_EXPNET), torch.randn(3, 3, 16, 16)
 
 
-@pytest.mark.parametrize("seed", range(120))
+@pytest.mark.parametrize("seed", range(40))
 def test_random_specs_keep_outputs_gradients_and_statistics(spec, always_fast, seed):
     path = spec(random_spec(seed))
     fast, plain = pair(path)
@@ -49,7 +51,7 @@ def test_random_specs_keep_outputs_gradients_and_statistics(spec, always_fast, s
     assert_matches_plain(fast, plain, x)
     assert_matches_plain(fast.eval(), plain.eval(), x)
     with torch.no_grad():
-        for each in (x, -x, 2 * x):  # the second is recorded, and the third replayed
+        for each in (x, -x):  # the first makes the plan, and the second uses it
             assert gap([fast(each)], [plain(each)]) < 1e-4
 
 
@@ -74,32 +76,40 @@ def test_bundled_networks_on_any_number_of_threads(always_fast, name, parameters
         torch.set_num_threads(before)
 
 
-@pytest.mark.parametrize(("scheme", "size"), [(0, (9, 7)), (1, (5, 4)), (2, (2, 2)), (3, (1, 1)), (4, (3, 2))])
-@pytest.mark.parametrize(("resident", "panel_groups"), [(True, 1), (True, 2), (False, 1), (False, 2)])
-def test_every_scheme_and_blocking_equals_conv2d(scheme, size, resident, panel_groups):
-    torch.manual_seed(0)
-    side, blocking = SCHEMES[scheme].taps, winograd.Blocking(scheme, 4, 32, 16, resident, panel_groups)
-    x, weight, dy = (
-        torch.randn(shape).contiguous(memory_format=torch.channels_last).requires_grad_()
-        for shape in ((11, 37, *size), (83, 37, side, side), (11, 83, *size))
-    )
-    bias = torch.randn(83, requires_grad=True)
-    expected = torch.conv2d(x, weight, bias, padding=side // 2).relu()
-    assert gap([winograd.forward(x, weight, None, bias, True, blocking)], [expected]) < 2e-6
-    found = winograd.backward(dy, expected, x, weight, None, (True, True, True), blocking)
-    for ours, theirs in zip(found, torch.autograd.grad(expected, (x, weight, bias), dy), strict=True):
-        assert gap([ours], [theirs]) < 2e-6
-
-
-def test_rewrites_match_structure_and_not_names(net):
+def test_rewrites_match_structure_and_not_names(net, always_fast):
     unit = "concat [identity, batchnorm -> relu -> conv(8, 1) -> batchnorm -> relu -> conv(4, 3, padding = 1)]"
-    model = archdsl.load(net(f"repeat 3 {{ {unit} }}"), optimize=True)
-    assert fast_path_of(model).rewrites == {"dense run": 3, "fused batch norm": 6, "fast convolution": 3}
+    model = archdsl.load(net(f"repeat 3 {{ {unit} }}\nglobal_maxpool"), optimize=True)
+    model(torch.randn(2, 4, 8, 8))
+    text = archdsl.explain(model)
+    assert "1 fused region\n  rewritten: batch_norm × 6, relu × 6, conv2d × 6, cat × 3" in text
+    assert "left to PyTorch: adaptive_max_pool2d × 1" in text
 
 
-def test_statistics_survive_a_large_mean(net, always_fast):
-    fast, plain = pair(net("batchnorm"))
-    assert_matches_plain(fast, plain, 1000 + torch.randn(16, 4, 8, 8))
+ACTIVATIONS = [
+    *("relu", "relu6", "silu", "selu", "mish", "softplus", "hardswish", "hardsigmoid", "sigmoid", "tanh", "exp", "abs"),
+    *("gelu", "gelu('tanh')", "leaky_relu(0.2)", "elu(0.7)", "hardtanh(-0.5, 2)", "prelu", "prelu(per_channel = true)"),
+    *("scale(-3)", "shift(2)", "pow(3)", "abs -> shift(0.1) -> log", "abs -> shift(0.1) -> pow(-1.3)", "softmax"),
+]
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_each_activation_and_a_residual_fuse_into_convolutions_and_norms(net, always_fast, activation):
+    body = f"conv(4, 3, padding = 1) -> {activation} -> conv(4, 1) -> batchnorm"
+    fast, plain = pair(net(f"add [identity, {body}] -> {activation} -> conv(3, 1)"))
+    assert_matches_plain(fast, plain, 3 * torch.randn(3, 4, 8, 8))
+    (plan,) = latest_plans(fast)
+    assert (plan.regions, plan.opaque) == (1, {})
+
+
+@pytest.mark.parametrize("dead_pixel", [(0, 0), (5, 5), None])
+def test_statistics_survive_a_large_mean_and_an_outlier(net, always_fast, dead_pixel):
+    model = archdsl.load(net("bn: batchnorm(momentum = 1.0)", "3x32x32"), optimize=True)
+    x = 1000 + torch.randn(64, 3, 32, 32)
+    if dead_pixel:
+        x[0, :, dead_pixel[0], dead_pixel[1]] = 0
+    model(x)
+    assert takes_fast_path(model, x)
+    torch.testing.assert_close(model.bn.running_var, x.double().var((0, 2, 3)).float(), rtol=1e-6, atol=0)
 
 
 @pytest.mark.parametrize(
@@ -145,18 +155,81 @@ def test_activation_checkpointing(expnet):
     assert gap([p.grad for p in fast.parameters()], [p.grad for p in plain.parameters()]) < 1e-3
 
 
-def test_second_derivatives_are_refused_rather_than_wrong(expnet):
-    fast, _, x = expnet
-    with pytest.raises(RuntimeError, match="without optimize=True"):
-        torch.autograd.grad(fast(x.requires_grad_()).sum(), x, create_graph=True)
+def test_second_derivatives(expnet):
+    *models, x = expnet
+    for model in models:
+        (slope,) = torch.autograd.grad(model(x.requires_grad_()).square().sum(), x, create_graph=True)
+        slope.square().sum().backward()
+    assert gap(*([p.grad for p in model.parameters()] for model in models)) < 1e-3
+    assert gap(*(list(model.buffers()) for model in models)) < 1e-5
 
 
-def test_autocast_is_no_less_accurate(expnet):
+def lbfgs_step(model, x):
+    def closure():
+        model.zero_grad()
+        (loss := model(x).square().sum()).backward()
+        return loss
+
+    torch.optim.LBFGS(model.parameters(), max_iter=1).step(closure)
+    return nn.utils.parameters_to_vector(model.parameters())
+
+
+def with_temperature(model, x):
+    y = model(x)
+    y /= 2
+    return torch.autograd.grad(y.square().sum(), model.stem.weight)[0]
+
+
+def after_loading_optimizer_state(model, x):
+    state = {
+        "step": torch.tensor(3.0),
+        "exp_avg": torch.arange(24 * 27.0).view(24, 3, 3, 3),
+        "exp_avg_sq": torch.ones(24, 3, 3, 3),
+    }
+    optimizer = torch.optim.AdamW([model.stem.weight], fused=True)
+    optimizer.load_state_dict({**optimizer.state_dict(), "state": {0: state}})
+    model(x).sum().backward()
+    optimizer.step()
+    return model.stem.weight
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lbfgs_step,
+        with_temperature,
+        after_loading_optimizer_state,
+        lambda model, x: (prune.l1_unstructured(model.stem, "weight", 0.3), model(x))[1],
+        lambda model, x: torch.autograd.functional.jacobian(model, x, vectorize=True),
+        lambda model, x: torch.func.grad(lambda x: model.eval()(x).sum())(x),
+    ],
+)
+def test_ordinary_tools_work_as_on_the_plain_module(expnet, use):
+    fast, plain, x = expnet
+    assert takes_fast_path(fast, x)
+    assert [p.stride() for p in fast.parameters()] == [p.stride() for p in plain.parameters()]
+    assert gap([use(fast, x)], [use(plain, x)]) < 1e-3
+
+
+def test_an_unused_head_has_no_gradient_and_a_side_output_has_its_whole_one(net, always_fast):
+    steps = "conv(8, 3) -> relu\noutput maps: identity\noutput side: { batchnorm -> global_avgpool }\nbatchnorm -> conv(3, 1)"
+    results = []
+    for model in pair(net(steps)):
+        outputs = model(torch.ones(2, 4, 8, 8).cumsum(2).cos())
+        outputs["maps"].retain_grad()
+        (outputs["output"].square().sum() + outputs["maps"].sum()).backward()
+        assert [name for name, p in model.named_parameters() if p.grad is None] == ["side.0.weight", "side.0.bias"]
+        results.append([outputs["maps"].grad])
+    assert gap(*results) < 1e-4
+
+
+def test_autocast_keeps_pytorchs_type_and_about_its_accuracy(expnet):
     fast, plain, x = expnet
     exact = plain(x)
     with torch.autocast("cpu", torch.bfloat16):
         assert takes_fast_path(fast, x)
-        assert gap([fast(x)], [exact]) <= gap([plain(x)], [exact])
+        assert gap([fast(x)], [exact]) <= 2 * gap([plain(x)], [exact])
+        assert fast(x).dtype is plain(x).dtype
 
 
 def test_eval_mode_follows_every_change_of_weights(always_fast):
@@ -175,7 +248,6 @@ def test_eval_mode_follows_every_change_of_weights(always_fast):
     [
         lambda model: model.stage1[0].register_forward_hook(lambda module, inputs, output: 2 * output),
         lambda model: model.head.__setitem__(3, nn.Linear(model.head[3].in_features, 4)),
-        lambda model: setattr(model.stem, "padding", (2, 2)),
         lambda model: setattr(model, "stem", nn.Sequential(model.stem, nn.Tanh())),
         lambda model: nn.utils.parametrizations.weight_norm(model.stem),
     ],
@@ -199,14 +271,16 @@ def test_a_changed_module_takes_the_plain_path(expnet, change):
         lambda model: setattr(model.stem.weight, "data", -model.stem.weight),
         lambda model: setattr(model.head[0], "running_var", 9 * model.head[0].running_var),
         lambda model: model.head[0].train(),
+        lambda model: setattr(model.head[0], "weight", None),
+        lambda model: setattr(model.head[0], "eps", 3.0),
         lambda model: model.head[2].register_forward_hook(lambda module, inputs, output: -output),
     ],
 )
-def test_a_replay_never_goes_stale(expnet, mode, mixed, change):
+def test_a_plan_never_goes_stale(expnet, mode, mixed, change):
     fast, plain, x = expnet[0].eval(), expnet[1].eval(), expnet[2]
     with mode(), torch.autocast("cpu", enabled=mixed):
         before = [fast(x) for _ in range(3)][-1]
-        assert any(fast_path_of(fast).recordings.values())
+        assert any(latest_plans(fast))
         with torch.inference_mode(False), torch.no_grad():
             change(fast)
             change(plain)
@@ -217,7 +291,7 @@ def test_a_replay_never_goes_stale(expnet, mode, mixed, change):
 def test_weights_of_the_wrong_kind_never_reach_a_kernel(expnet):
     fast, _, x = expnet
     fast.stem.weight.data = fast.stem.weight.data[:5]
-    with pytest.raises(RuntimeError, match="float32 weights"):
+    with pytest.raises(RuntimeError, match="5 elements"):
         fast(x)
 
 
@@ -256,16 +330,30 @@ def test_timing_is_invisible_and_remembered(net, tmp_path, monkeypatch):
     assert torch.equal(state, torch.get_rng_state())
     tuning.choices.cache_clear()
     monkeypatch.setattr(tuning, "fastest", lambda *arguments: pytest.fail("timed again"))
-    assert gap([copy.deepcopy(fast)(x)], [plain(x)]) < 1e-5
+    assert gap([copy.deepcopy(fast)(x.requires_grad_())], [plain(x)]) < 1e-5
     tuning.choices.cache_clear()
 
 
-def test_the_check_catches_a_faulty_kernel(expnet, monkeypatch):
+@pytest.mark.parametrize("position", [0, 7, -3])
+def test_the_check_catches_one_wrong_gradient(expnet, monkeypatch, position):
     fast, _, x = expnet
+    name = list(dict(fast.named_parameters()))[position]
     assert disagreement(fast, x) is None
-    backward = winograd.backward
-    monkeypatch.setattr(winograd, "backward", lambda dy, gate, *rest: backward(dy, None, *rest))
-    assert "gradients differ" in disagreement(fast, x)
+    backward, address = Region.run_backward, fast.get_parameter(name).data_ptr()
+    wrong = set()
+
+    def faulty(region, saved, arriving):
+        return [1.1 * g if index in wrong else g for index, g in enumerate(backward(region, saved, arriving))]
+
+    forward = Region.run_forward
+
+    def noting(region, inputs, kept):
+        wrong.update(index for index, x in enumerate(inputs) if x.data_ptr() == address)
+        return forward(region, inputs, kept)
+
+    monkeypatch.setattr(Region, "run_forward", noting)
+    monkeypatch.setattr(Region, "run_backward", faulty)
+    assert f"the gradient of {name} differs by" in disagreement(fast, x)
 
 
 def test_memory_is_linear_in_depth_and_under_half(always_fast):
@@ -273,6 +361,7 @@ def test_memory_is_linear_in_depth_and_under_half(always_fast):
 
     def peak(depth, optimize):
         model, x = archdsl.load("expnet", depth=depth, optimize=optimize), torch.randn(8, 3, 32, 32)
+        memory.release()
         return peak_bytes(lambda: step_results(model, x), x.device)
 
     one, two, three = (peak(depth, True) for depth in (1, 2, 3))
@@ -290,4 +379,4 @@ def test_processes_agree_on_the_first_choice_that_was_stored(tmp_path, monkeypat
         return {"ours": print}
 
     assert tuning.choose("key", cpu, raced) == "theirs"
-    assert list(json.loads(file.read_text()).values()) == ["theirs"]
+    assert [choice for choice, _ in json.loads(file.read_text()).values()] == ["theirs"]

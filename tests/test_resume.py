@@ -27,10 +27,10 @@ RECIPE = {
 CHILD = """
 import sys
 from archdsl.cli import main
-from archdsl.fastpath.module import FastPath
+from archdsl.fastpath.runner import Runner
 from archdsl.training import loop
 loop.SAVE_SECONDS = loop.SAVE_RATIO = 0
-FastPath._is_faster = lambda *arguments: True
+Runner.is_faster = lambda *arguments: True
 main(sys.argv[1:])
 """
 

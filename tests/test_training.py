@@ -11,8 +11,8 @@ from torch.utils.data import TensorDataset
 
 import archdsl
 from archdsl import ArchError
+from archdsl.fastpath.cpu.regions import Region
 from archdsl.ir.recipe import Cosine, OneCycle, Steps
-from archdsl.kernels.cpu import winograd
 from archdsl.training import loop, step
 from archdsl.training.optimizer import rate_factor
 
@@ -187,8 +187,10 @@ def test_out_of_memory_names_a_batch_to_try(train, monkeypatch):
 
 
 def test_a_faulty_fast_path_is_not_used(train, monkeypatch, capsys):
-    forward = winograd.forward
-    monkeypatch.setattr(winograd, "forward", lambda *arguments: -forward(*arguments))
+    backward = Region.run_backward
+    monkeypatch.setattr(
+        Region, "run_backward", lambda *arguments: [g if g is None else -g for g in backward(*arguments)]
+    )
     found = train(quiet=False, epochs=1).weights()
     assert "the plain one is used" in capsys.readouterr().err
     assert gap(found.values(), train(epochs=1, optimize=False).weights().values()) < 1e-3

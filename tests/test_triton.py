@@ -42,12 +42,9 @@ def test_the_kernels_compile_for_a_gpu():
 
 
 def use_gpu_kernels():
-    import torch
+    from archdsl.fastpath import runner
 
-    from archdsl.fastpath.module import FastPath
-
-    torch.Tensor.is_cpu = False
-    FastPath.applies = lambda *arguments: True
+    runner._is_gpu = runner.Runner.is_faster = lambda *arguments: True
 
 
 def interpret():
@@ -67,6 +64,7 @@ def interpret():
         fast, plain = pair(name, **parameters)
         x = torch.randn(3, *archdsl.analyze(name, **parameters).input)
         assert_matches_plain(fast, plain, x)
+        assert name != "expnet" or all(kind in archdsl.explain(fast) for kind in ("dense run", "weighted merge"))
         assert_matches_plain(fast.eval(), plain.eval(), x)
         with torch.autocast("cpu", torch.float16):
             mixed = fast(x)
@@ -82,7 +80,6 @@ def check_pieces(device):
     import torch.nn.functional as F
 
     from archdsl.kernels import triton as gpu
-    from archdsl.kernels.triton.norms import Stages
 
     torch.manual_seed(0)
     for widths in ([40, *[8] * 18], [3, 33, 1, 12]):
@@ -96,14 +93,23 @@ def check_pieces(device):
         dy, rows = torch.randn_like(expected), 2 * 9 * 8
         gradients = torch.autograd.grad(expected, [norm.weight, norm.bias, *leaves], dy)
         moments = [gpu.measure(piece) for piece in maps]
-        table = gpu.coefficients(norm, norm.weight.detach(), norm.bias.detach(), torch.cat(moments), rows)
-        buffer, stages = table.new_empty((rows + 2) * sum(widths)), Stages(relu=True)
+        table = gpu.coefficients(
+            gpu.Norm(norm.running_mean, norm.running_var, True, 0.1, norm.eps),
+            norm.weight.detach(),
+            norm.bias.detach(),
+            torch.cat(moments),
+            rows,
+        )
+        buffer, stages = table.new_empty((rows + 2) * sum(widths)), gpu.Stages(relu=True)
         with mock.patch.object(torch, "cat", None):
             y = gpu.project(maps, table, stages, None, None)
             found = gpu.project_backward(dy, maps, table, True, stages, None, False, buffer, False)[:2]
         for own, leaf, moment in zip(buffer.split([(rows + 2) * w for w in widths]), leaves, moments, strict=True):
-            found.append(gpu.finish(own, leaf.detach(), None, moment))
+            found.append(gpu.finish(own, leaf.detach(), moment))
         torch.testing.assert_close([y, *found], [expected, *gradients], rtol=1e-4, atol=1e-4)
+    x = 1000 + torch.randn(9, 16, 16, 3, device=device).permute(0, 3, 1, 2)
+    x[0, :, 0, 0] = 0  # a dead pixel
+    torch.testing.assert_close(gpu.measure(x)[:, 1], x.double().var((0, 2, 3), False).float(), rtol=1e-5, atol=0)
 
 
 def interpret_pieces():

@@ -71,6 +71,40 @@ def load(
     return model
 
 
+def optimize(model: "nn.Module", /, *, inference: bool = False, precision: str = "float32") -> "nn.Module":
+    """Make any module faster, in place: it stays the same object, with the same class, keys and outputs.
+
+    With `inference`, return a separate, frozen snapshot instead, which computes in `precision`: "float32" or "bf16".
+    """
+    from torch import nn
+
+    from ..fastpath import any_module, fast_path_of
+    from ..fastpath.snapshot import Snapshot
+
+    if not isinstance(model, nn.Module):
+        raise error(
+            "argument",
+            f"optimize takes an nn.Module, not a {type(model).__name__}",
+            hint="for a spec, use archdsl.load",
+        )
+    if precision not in ("float32", "bf16"):
+        raise error("argument", f"there is no precision {precision!r}", hint="use 'float32' or 'bf16'")
+    if inference:
+        return Snapshot(model._model if isinstance(model, Snapshot) else model, precision)
+    if precision != "float32":
+        raise error("argument", "precision is for a snapshot", hint="add inference=True, or train under torch.autocast")
+    if not (isinstance(model, Snapshot) or fast_path_of(model) or any_module.captured_call_of(model)):
+        any_module.CapturedCall(model)
+    return model
+
+
+def explain(model: "nn.Module", /) -> str:
+    """What has been rewritten in an optimised module's calls so far, and what has been left to PyTorch."""
+    from ..fastpath.explanation import explanation
+
+    return explanation(model)
+
+
 class Report(analysis.Report):
     """In a notebook, it shows itself as a diagram and a table."""
 

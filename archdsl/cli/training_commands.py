@@ -1,4 +1,4 @@
-"""The commands that train, time or import a network."""
+"""The commands that train or import a network."""
 
 import sys
 from contextlib import redirect_stdout
@@ -8,16 +8,16 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
+from .bench_command import bench
 from .options import (
     Choices,
     complete_spec,
     device_option,
     file_type,
-    json_option,
     spec_options,
     training_options,
 )
-from .output import echo_json, show
+from .output import show
 from .startup import load_torch
 
 # All else is settled when a run starts.
@@ -61,39 +61,6 @@ def train(spec: str | None, data: str | None, resume: str | None, choices: Choic
         if measure := headline(last, split):
             figure = f"{MEASURES[measure].title} {MEASURES[measure].text(last[f'{split}_{measure}'])}"
             click.echo(f"{run.folder}: {split} {figure} after epoch {last['epoch']}")
-
-
-@click.command(epilog="Example: archdsl bench vgg16 --input 3x32x32 --set classes=10")
-@click.argument("spec", shell_complete=complete_spec)
-@click.option("--batch", type=click.IntRange(1), metavar="N", help="[default: the recipe's]")
-@click.option("--precision", default="float32", show_default=True, metavar="P", help="float32 or bf16.")
-@click.option("--compile", "compiles", is_flag=True, help="Also time torch.compile, which can take minutes.")
-@device_option
-@json_option
-@spec_options
-def bench(
-    spec: str, batch: int | None, precision: str, compiles: bool, device: str | None, as_json: bool, choices: Choices
-) -> None:
-    """Time training and inference beside plain PyTorch."""
-    program = choices.program(spec)
-    load_torch()
-    from ..emit.table import aligned, size_in_bytes
-    from ..experiments.bench import OURS, benchmark
-
-    result = benchmark(program.network, batch or program.recipe.batch, precision, device, compiles)
-    if as_json:
-        echo_json(result)
-        return
-    click.echo("{network}, batch {batch}, {precision}, on {hardware} with {threads} threads\n".format(**result))
-    rows = [["", "Training images/s", "Peak memory", "Inference images/s", "Peak memory"]]
-    for name in result["inference"]:
-        rows.append([name])
-        for own in (result[mode].get(name) for mode in ("training", "inference")):
-            rows[-1] += [f"{own['images_per_second']:,.1f}", size_in_bytes(own["peak_bytes"])] if own else ["", ""]
-    click.echo(aligned(rows, numeric=(1, 2, 3, 4)))
-    ratios = ", ".join(f"{ratio:.2f} in {mode}" for mode, ratio in result["speedup"].items())
-    click.echo(f"\nSpeed of {OURS} over the fastest peer: {ratios}")
-    click.echo("Rewrites: " + (", ".join(f"{name} ({count})" for name, count in result["rewrites"].items()) or "none"))
 
 
 @click.command("import", epilog="Example: archdsl import torchvision:resnet18 -o resnet18.arch")

@@ -1,81 +1,84 @@
-"""A network as a flat list of nodes, which the rewrites replace piece by piece."""
+"""The flat graph: `torch.fx` nodes that call PyTorch's own functions, with every weight among the inputs.
 
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+Both front ends make one, and no pass needs to know more. A node that no rule knows is opaque: it is simply called.
+"""
+
+from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
-from ..ir import Layer, Network, layers_of
-from ..ops import op_of
+from torch import Tensor, fx
+from torch.fx.node import map_arg
+
+# Keys in a node's `meta`.
+SHAPE = "shape"  # where it is known, with None for each length that may change
+PINNED = "pinned"  # it touches memory that the graph changes in place, so it must run as it stands
+
+Values = Mapping[fx.Node, Any]
 
 
-@dataclass(eq=False)
-class Node:
-    """One op of the IR, or the call of a function in `fused`."""
-
-    kind: str
-    inputs: tuple[int, ...]
-    output: int
-    layer: Layer | None = None  # for an op of the IR
-    op: Any = None
-    # For a fused call: its keywords. A layer stands for its module.
-    options: dict[str, Any] = field(default_factory=dict)
+def arguments_of(node: fx.Node, values: Values) -> tuple[Any, Any]:
+    return map_arg(node.args, values.__getitem__), map_arg(node.kwargs, values.__getitem__) if node.kwargs else {}
 
 
-class Graph:
-    def __init__(self, network: Network, training: bool) -> None:
-        self.shapes = list(network.shapes)
-        idle = [side for side in network.side_outputs if side.only_in_training and not training]
-        skipped = {layer.output for side in idle for layer in layers_of(side)}
-        self.results = {
-            key: tensor for key, tensor in network.outputs.items() if key not in {side.key for side in idle}
-        }
-        self.readers: dict[int, list[Node]] = defaultdict(list)
-        self.makers: dict[int, Node] = {}
-        self._order: dict[Node, float] = {}
-        for position, layer in enumerate(layers_of(network.body)):
-            if layer.output not in skipped:
-                self._add(Node(layer.op, layer.inputs, layer.output, layer, op_of(layer, network)), position)
+def call(node: fx.Node, arguments: Any, named: Any) -> Any:
+    if node.target == "view" and isinstance(arguments[0], Tensor) and not node.meta.get(PINNED):
+        try:
+            return arguments[0].view(*arguments[1:], **named)
+        except RuntimeError:  # the model counted on its own order in memory, and we keep maps channels-last
+            return arguments[0].contiguous().view(*arguments[1:], **named)
+    if isinstance(node.target, str):
+        return getattr(arguments[0], node.target)(*arguments[1:], **named)
+    return node.target(*arguments, **named)
 
-    def nodes(self, kind: str | None = None) -> Iterator[Node]:
-        """The nodes in execution order, less any that are replaced meanwhile."""
-        chosen = sorted((node for node in self._order if kind in (None, node.kind)), key=self._order.__getitem__)
-        return (node for node in chosen if node in self._order)
 
-    def is_private(self, tensor: int, *readers: Node) -> bool:
-        """Whether nothing but `readers` needs the tensor."""
-        return tensor not in self.results.values() and all(reader in readers for reader in self.readers[tensor])
+def name_of(node: fx.Node) -> str:
+    return node.target if isinstance(node.target, str) else getattr(node.target, "__name__", type(node.target).__name__)
 
-    def follower(self, node: Node | None, kind: str | None = None) -> Node | None:
-        """The only reader of a node's output, if it is of this kind."""
-        readers = self.readers[node.output] if node else []
-        if node and len(readers) == 1 and kind in (None, readers[0].kind) and node.output not in self.results.values():
-            return readers[0]
+
+def argument(node: fx.Node, position: int, name: str, default: Any = None) -> Any:
+    return node.args[position] if position < len(node.args) else node.kwargs.get(name, default)
+
+
+def only_reader(node: fx.Node | None, *targets: Any) -> fx.Node | None:
+    """The node that alone reads this one, as its first argument, if it calls one of `targets`."""
+    if node is None or len(node.users) != 1:
         return None
+    (reader,) = node.users
+    is_free = not (node.meta.get(PINNED) or reader.meta.get(PINNED))
+    return reader if reader.target in targets and reader.args[:1] == (node,) and is_free else None
 
-    def is_image(self, tensor: int) -> bool:
-        return self.shapes[tensor].roles == "css"
 
-    def replace(self, old: Sequence[Node | None], new: Node | None = None) -> None:
-        """Remove the nodes in `old`, and put `new` where the first of them stood."""
-        nodes = [node for node in old if node]
-        position = self._order[nodes[0]]
-        for node in nodes:
-            del self._order[node], self.makers[node.output]
-            for tensor in node.inputs:
-                self.readers[tensor].remove(node)
-        if new:
-            self._add(new, position)
+def replace_by(node: fx.Node, function: Callable[..., Any], *arguments: Any) -> None:
+    """Put the nodes that `function` makes of these arguments in the place of `node`."""
+    tracer = fx.proxy.GraphAppendingTracer(node.graph)
+    with node.graph.inserting_before(node):
+        proxy: Any = partial(fx.Proxy, tracer=tracer)
+        result = tracer.create_arg(function(*map_arg(arguments, proxy)))
+    assert isinstance(result, fx.Node)
+    node.replace_all_uses_with(result)
+    node.graph.erase_node(node)
 
-    def rewire(self, node: Node, inputs: tuple[int, ...]) -> None:
-        for tensor in node.inputs:
-            self.readers[tensor].remove(node)
-        node.inputs = inputs
-        for tensor in inputs:
-            self.readers[tensor].append(node)
 
-    def _add(self, node: Node, position: float) -> None:
-        self._order[node] = position
-        self.makers[node.output] = node
-        for tensor in node.inputs:
-            self.readers[tensor].append(node)
+def copied(graph: fx.Graph) -> fx.Graph:
+    twin = fx.Graph()
+    twin.output(twin.graph_copy(graph, {}))
+    return twin
+
+
+def retarget(node: fx.Node, function: Callable[..., Any], *arguments: Any, **named: Any) -> fx.Node:
+    """Put one call in the place of `node`."""
+    with node.graph.inserting_before(node):
+        new = node.graph.call_function(function, arguments, named)
+    node.replace_all_uses_with(new, propagate_meta=True)
+    node.graph.erase_node(node)
+    return new
+
+
+def followed_by(node: fx.Node, function: Callable[..., Any], *arguments: Any) -> fx.Node:
+    """Have every reader of `node` read `function(node, *arguments)` instead."""
+    last = node.graph.find_nodes(op="placeholder")[-1] if node.op == "placeholder" else node
+    with node.graph.inserting_after(last):
+        new = node.graph.call_function(function, (node, *arguments))
+    node.replace_all_uses_with(new, lambda user: user is not new, propagate_meta=True)
+    return new

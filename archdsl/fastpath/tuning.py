@@ -1,9 +1,10 @@
-"""Chooses between equivalent ways to compute something by timing them, and remembers the choice on disk."""
+"""Chooses between equivalent algorithms to compute something by timing them, and remembers the choice on disk."""
 
 import hashlib
 import json
 import platform
 import time
+import zlib
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import cache
@@ -12,13 +13,14 @@ from typing import Any
 
 import torch
 from filelock import FileLock
+from torch.utils._pytree import tree_leaves
 
-from ..runtime import joined
 from ..support.files import cache_folder, write_text
 
 Trials = Mapping[str, Callable[[], object]]
 
 ROUNDS = 3
+LOCK_SECONDS = 2  # after this the choice holds for this process alone
 LEAST_SECONDS = 0.02
 HOPELESS = 1.5  # a candidate this many times slower than the best is not timed again
 MARGIN = 1.03  # the first candidate stands unless another beats it by more than noise
@@ -37,16 +39,30 @@ def hardware(device: torch.device) -> str:
 def _file(device: torch.device) -> Path:
     from llvmlite.binding import get_host_cpu_name
 
-    code = b"".join(path.read_bytes() for path in sorted(Path(__file__).parents[1].glob("[fk]*/**/*.py")))
+    code = b"".join(
+        path.read_bytes()
+        for package in ("fastpath", "kernels")
+        for path in sorted((Path(__file__).parents[1] / package).rglob("*.py"))
+    )
     identity = f"{hardware(device)} {get_host_cpu_name()} {torch.__version__}".encode()
     return cache_folder("plans") / f"{hashlib.sha256(identity + code).hexdigest()[:16]}.json"
 
 
 def _stored(device: torch.device) -> dict[str, str]:
     try:
-        return dict(json.loads(_file(device).read_text(encoding="utf-8")))
+        stored = dict(json.loads(_file(device).read_text(encoding="utf-8")))
     except (OSError, ValueError, TypeError):
         return {}
+    # A damaged entry may still be valid JSON, so each has a checksum.
+    return {
+        key: entry[0]
+        for key, entry in stored.items()
+        if isinstance(entry, list) and entry and entry == _entry(key, entry[0])
+    }
+
+
+def _entry(key: str, choice: str) -> list[object]:
+    return [choice, zlib.crc32(f"{key}{choice}".encode(errors="replace"))]
 
 
 choices = cache(_stored)
@@ -66,7 +82,7 @@ def choose(key: str, device: torch.device, trials: Callable[[], Trials], margin:
     key = f"{key}, {torch.get_num_threads()} threads"
     known = choices(device)
     if key not in known:
-        known |= _stored(device) | known  # another process may have settled it since
+        known |= _stored(device) | known  # another process may have timed it since
     if key not in known:
         # The caller may be inside any of these, and must not notice that anything ran.
         with (
@@ -74,11 +90,11 @@ def choose(key: str, device: torch.device, trials: Callable[[], Trials], margin:
             torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda saved: saved),
         ):
             known[key] = fastest(trials(), device, margin)
-        # The first process to settle a choice wins, so that a seed means the same in all that follow.
-        with suppress(OSError), FileLock(_file(device).with_suffix(".lock")):
+        # The first process to store a choice wins, so that a seed means the same in all that follow.
+        with suppress(OSError), FileLock(_file(device).with_suffix(".lock"), LOCK_SECONDS):
             stored = _stored(device)
             known[key] = stored.setdefault(key, known[key])
-            write_text(_file(device), json.dumps(stored, indent=0))
+            write_text(_file(device), json.dumps({key: _entry(key, choice) for key, choice in stored.items()}))
     return known[key]
 
 
@@ -123,9 +139,9 @@ def with_backward(forward: Callable[[], Any], inputs: list[torch.Tensor]) -> Cal
     wanted = [tensor for tensor in inputs if tensor.requires_grad] if torch.is_grad_enabled() else []
 
     def trial() -> None:
-        y = joined(forward())
-        if wanted and y.requires_grad:
-            with torch.autocast(y.device.type, enabled=False):
-                torch.autograd.grad(y, wanted, y.detach(), allow_unused=True)
+        ends = [y for y in tree_leaves(forward()) if isinstance(y, torch.Tensor) and y.requires_grad]
+        if wanted and ends:
+            with torch.autocast(ends[0].device.type, enabled=False):
+                torch.autograd.grad(ends, wanted, [y.detach() for y in ends], allow_unused=True, retain_graph=True)
 
     return trial

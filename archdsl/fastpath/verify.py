@@ -1,34 +1,33 @@
 """Checks a module's fast path against its plain one."""
 
 import copy
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 
 import torch
 from torch import Tensor, nn
 
-from ..runtime import joined
+from ..comparing import Results, lasting_difference, results_of
+from ..ir import layers_of
+from ..ops import op_of
 from .module import fast_path_of
 
-# Relative errors. Rounding flips a few ReLUs, which moves gradients far more than outputs; a fault moves both by more.
-TOLERANCES = {"outputs": 1e-2, "gradients": 1e-1, "running statistics": 1e-2}
+TOLERANCE = 2e-3  # of each tensor's own size
 
 
-def _results(model: nn.Module, inputs: tuple[Tensor, ...], fast: bool) -> dict[str, list[Tensor]]:
-    twin = copy.deepcopy(model)
-    path = fast_path_of(twin)
-    assert path
-    path.enabled = False
-    for module in twin.modules():
-        # Their masks follow the memory order, which the two paths needn't share.
-        if "Drop" in type(module).__name__ and not list(module.children()):
-            module.eval()
-    y = joined(path.flat(twin, *inputs) if fast else twin(*inputs))
-    wanted = [parameter for parameter in twin.parameters() if parameter.requires_grad]
-    gradients = []
-    if y.requires_grad:
-        direction = torch.arange(y.numel(), device=y.device).cos().view_as(y).to(y.dtype)
-        gradients = [g for g in torch.autograd.grad(y, wanted, direction, allow_unused=True) if g is not None]
-    statistics = [buffer for buffer in twin.buffers() if buffer.is_floating_point()]
-    return dict(zip(TOLERANCES, ([y.detach()], gradients, statistics), strict=True))
+@contextmanager
+def without_tf32() -> Iterator[None]:
+    """cuDNN rounds a convolution's operands by default, which moves a deep network's gradients by tens of percent."""
+    backends = torch.backends.cudnn.conv, torch.backends.cuda.matmul  # type: ignore[attr-defined]
+    before = [backend.fp32_precision for backend in backends]
+    try:
+        for backend in backends:
+            backend.fp32_precision = "ieee"
+        yield
+    finally:
+        for backend, precision in zip(backends, before, strict=True):
+            backend.fp32_precision = precision
 
 
 def disagreement(model: nn.Module, *inputs: Tensor) -> str | None:
@@ -36,10 +35,21 @@ def disagreement(model: nn.Module, *inputs: Tensor) -> str | None:
     path = fast_path_of(model)
     if not (path and path.can_run(model, *inputs)):
         return None
-    plain, fast = _results(model, inputs, False), _results(model, inputs, True)
-    for name, tolerance in TOLERANCES.items():
-        size = sum(float(tensor.float().norm()) ** 2 for tensor in plain[name]) ** 0.5
-        gap = sum(float((a - b).float().norm()) ** 2 for a, b in zip(plain[name], fast[name], strict=True)) ** 0.5
-        if size < torch.inf and not gap <= tolerance * size + 1e-6:
-            return f"its {name} differ by {gap / max(size, 1e-30):.1%}"
-    return None
+    twin = copy.deepcopy(
+        model, {id(weight): nn.Parameter(weight.detach(), weight.requires_grad) for weight in model.parameters()}
+    )
+    own = fast_path_of(twin)
+    assert own
+    for layer in layers_of(path.network.body):
+        op = op_of(layer, path.network)
+        if op.family == "noise" and op.is_module:  # its mask follows the order in memory, which the paths needn't share
+            twin.get_submodule(layer.name).eval()
+
+    def results(forward: object, given: Sequence[Tensor]) -> Results:
+        device = given[0].device
+        with torch.random.fork_rng([device] if device.type == "cuda" else []), without_tf32():
+            return results_of(twin, given, forward)  # type: ignore[arg-type]
+
+    plain = partial(type(twin).__base__.forward, twin)  # type: ignore[union-attr]
+    fast = partial(results, lambda *given: own.run(twin, *given, always=True)[1])
+    return lasting_difference(fast, partial(results, plain), inputs, TOLERANCE)

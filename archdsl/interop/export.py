@@ -72,18 +72,19 @@ def _program(model: nn.Module, example: dict[str, Tensor], path: Path, about: di
         return torch.export.load(file).module()
 
 
+def onnx_program(model: nn.Module, inputs: tuple[Tensor, ...], **options: Any) -> Any:
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    with warnings.catch_warnings(action="ignore"):
+        return torch.onnx.export(model, inputs, **options, verbose=False)
+
+
 def _onnx(model: nn.Module, example: dict[str, Tensor], path: Path, about: dict[str, str]) -> Callable[..., Any]:
     require("onnxscript", "onnx", "exporting to ONNX")
     runtime = require("onnxruntime", "onnx", "exporting to ONNX")
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     inputs, result = list(example) if len(example) > 1 else ["input"], model(*example.values())
     outputs = list(result) if isinstance(result, dict) else ["output"]
-    with warnings.catch_warnings(action="ignore"):
-        names: dict[str, Any] = {"input_names": inputs, "output_names": outputs}
-        program = torch.onnx.export(
-            model, (*example.values(),), **names, dynamic_shapes=_any_batch(example), verbose=False
-        )
-    assert program
+    names = {"input_names": inputs, "output_names": outputs}
+    program = onnx_program(model, (*example.values(),), **names, dynamic_shapes=_any_batch(example))
     program.model.metadata_props.update(about)
     path.write_bytes(program.model_proto.SerializeToString())
     session = runtime.InferenceSession(str(path), providers=["CPUExecutionProvider"])

@@ -65,7 +65,7 @@ def best_precision(model: nn.Module, x: Tensor, identity: str) -> str:
         return "fp16" if torch.cuda.get_device_capability(x.device) >= (7, 0) else "float32"
     if not (x.is_cpu and torch.cpu._is_avx512_bf16_supported()):
         return "float32"
-    from ..fastpath import tuning  # it loads Numba, which scoring a few images can do without
+    from ..fastpath import tuning  # it loads LLVM, which scoring a few images can do without
 
     def trials() -> tuning.Trials:
         twin = copy.deepcopy(model)

@@ -1,1 +1,1 @@
-"""Numba kernels for the CPU, in float32 and channels-last order, with the autograd functions around them."""
+"""Kernels for the CPU: Python functions that LLVM compiles for this machine's vectors."""

@@ -1,68 +1,61 @@
-"""Fetching the next block from memory while the matrix product works on this one.
+"""Fetching the next block from memory while a kernel computes on this one.
 
-A kernel lists the cache lines that it will need in a queue, and the product prefetches one at each step.
-Left to itself the CPU would idle on memory between products, and leave memory idle during them.
+A kernel lists the cache lines that it will need in a queue, and its inner loop prefetches a few at each step.
+Left to itself the CPU would idle on memory between blocks, and leave memory idle during them.
 """
 
 from typing import Any
 
-from numba import types
-from numba.core import cgutils
-from numba.extending import intrinsic
+import torch
+from llvmlite import ir
 
-from .launch import Floats, Words, inlined
-from .simd import LANES, WORD, address_of, define, prefetch_address
+from .scalars import WORD, Variable, least, loop, parts, writing
+from .vectors import LINE, Pointer, broadcast
 
 # A queue's words: how many lines have been fetched, the index of the last, and then their addresses.
 FETCHED, LAST, LINES = range(3)
 # More than this would push the block in hand out of the second-level cache.
 CAPACITY = 8192
-# How far ahead, in floats, a kernel with no product prefetches as it streams.
-STREAM = 1024
+AT_ONCE = 8  # addresses that one store writes
+QUEUE_FLOATS = 2 * (LINES + CAPACITY + 4 * AT_ONCE)
 
 
-@intrinsic
-def _allocate(typing: Any) -> Any:
-    return define(types.CPointer(types.int64), [], lambda b: cgutils.alloca_once(b, WORD, size=LINES + CAPACITY))
-
-
-@inlined
-def clear(queue: Words) -> None:
-    # The first entry is the queue itself, so that there is always a last one to repeat.
-    queue[FETCHED], queue[LAST], queue[LINES] = 0, 0, address_of(queue)
-
-
-@inlined
-def new_queue() -> Words:
-    queue = _allocate()
+def new_queue(memory: Pointer) -> Pointer:
+    queue = memory.holding(torch.int64)
     clear(queue)
     return queue
 
 
-@inlined
-def want(queue: Words, start: Floats, floats: int, runs: int, step: int) -> None:
-    """Queue `runs` runs of `floats` values, `step` apart."""
-    last, lines = queue[LAST], (floats + LANES - 1) // LANES
-    for run in range(runs):
-        count, first = min(lines, CAPACITY - 1 - last), address_of(start) + 4 * run * step
-        for line in range(count):
-            queue[LINES + last + 1 + line] = first + 4 * LANES * line
-        last += count
-    queue[LAST] = last
+def clear(queue: Pointer) -> None:
+    # The first entry is the queue itself, so that there is always a last one to repeat.
+    queue[FETCHED], queue[LAST], queue[LINES] = 0, 0, queue.address
+
+
+def want(queue: Pointer, address: Any, length: Any, runs: Any, step: Any) -> None:
+    """Queue `runs` runs of `length` bytes, `step` bytes apart."""
+    builder, last = writing.builder, Variable(queue[LAST])
+    offsets = ir.Constant(ir.VectorType(WORD, AT_ONCE), [LINE * line for line in range(AT_ONCE)])
+    for run in loop(runs):
+        first = address + run * step
+        count = least(parts(first % LINE + length, LINE), CAPACITY - 1 - last.get())
+        for line in loop(0, count, AT_ONCE):
+            addresses = builder.add(broadcast((first + line * LINE).value, AT_ONCE), offsets)
+            place = queue + (last.get() + line + (LINES + 1))
+            builder.store(addresses, builder.bitcast(place.value, offsets.type.as_pointer()), align=8)
+        last.add(count)
+    queue[LAST] = last.get()
 
 
 class Fetcher:
-    """Writes the code that drains a queue inside a loop."""
+    """Drains a queue inside a loop."""
 
-    def __init__(self, builder: Any, queue: Any) -> None:
-        self.builder, self.queue = builder, queue
-        self.fetched, self.last = (builder.load(builder.gep(queue, [WORD(word)])) for word in (FETCHED, LAST))
+    def __init__(self, queue: Pointer) -> None:
+        self.queue, self.fetched, self.last = queue, Variable(queue[FETCHED]), queue[LAST]
 
-    def fetch(self, index: Any) -> None:
-        builder = self.builder
-        line = builder.add(self.fetched, index)
-        line = builder.select(builder.icmp_signed("<", line, self.last), line, self.last)
-        prefetch_address(builder, builder.load(builder.gep(self.queue, [builder.add(line, WORD(LINES))])))
+    def fetch(self, lines: int = 1) -> None:
+        for line in range(lines):
+            Pointer(self.queue[least(self.fetched.get() + line, self.last) + LINES].value).prefetch()
+        self.fetched.add(lines)
 
-    def advance(self, count: Any) -> None:
-        self.builder.store(self.builder.add(self.fetched, count), self.builder.gep(self.queue, [WORD(FETCHED)]))
+    def close(self) -> None:
+        self.queue[FETCHED] = self.fetched.get()

@@ -4,10 +4,14 @@ Along one axis a scheme computes `outputs @ ((weights @ w) * (inputs @ x))`, so 
 multiplication for each pair of channels. Applied along both axes, the points square.
 """
 
+from collections.abc import Sequence
+from math import isqrt
 from typing import NamedTuple
 
 import numpy as np
 from numpy.polynomial.polynomial import polyfromroots
+
+from .vectors import Vector, splat
 
 Matrix = tuple[tuple[float, ...], ...]
 
@@ -17,6 +21,9 @@ class Scheme(NamedTuple):
     inputs: Matrix  # points x window
     weights: Matrix  # points x taps
     outputs: Matrix  # tile x points
+
+    def __repr__(self) -> str:
+        return self.name
 
     @property
     def points(self) -> int:
@@ -61,7 +68,49 @@ LIVE_TAPS_2 = Scheme(
     _matrix([[1, 1, 0], [1, 0, 1]]),
 )
 LIVE_TAPS_1 = Scheme("live taps 1x1", ((1.0,),), ((0.0, 1.0, 0.0),), ((1.0,),))
-# A linear layer, which gains only the blocked matrix product.
-PRODUCT = Scheme("blocked product", ((1.0,),), ((1.0,),), ((1.0,),))
 
-SCHEMES = (WINOGRAD_4, WINOGRAD_2, LIVE_TAPS_2, LIVE_TAPS_1, PRODUCT)
+
+def transposed(matrix: Matrix) -> Matrix:
+    return tuple(zip(*matrix, strict=True))
+
+
+def _combine(factors: Sequence[float], values: list[Vector]) -> Vector:
+    result = None
+    for factor, value in sorted(zip(factors, values, strict=True), key=lambda term: term[0] != 1):
+        if factor and result is None:
+            result = value if factor == 1 else factor * value
+        elif factor and result is not None:
+            result = result + value if factor == 1 else result - value if factor == -1 else result + factor * value
+    return splat(0) if result is None else result
+
+
+def _are_mirrored(first: Sequence[float], second: Sequence[float]) -> bool:
+    return sum(map(bool, first)) > 2 and all(abs(abs(a) - abs(b)) < 1e-12 for a, b in zip(first, second, strict=True))
+
+
+def _apply(matrix: Matrix, values: list[Vector]) -> list[Vector]:
+    """matrix @ values. The roots r and -r give two rows, or two columns, that share their even and odd parts."""
+    rows, values = [list(row) for row in matrix], list(values)
+    for j in range(1, len(values) - 1, 2):
+        if _are_mirrored([row[j] for row in rows], [row[j + 1] for row in rows]):
+            values[j : j + 2] = values[j] + values[j + 1], values[j] - values[j + 1]
+            for row in rows:
+                row[j : j + 2] = (row[j] + row[j + 1]) / 2, (row[j] - row[j + 1]) / 2
+    results: list[Vector] = []
+    while len(results) < len(rows):
+        row, *rest = rows[len(results) :]
+        if rest and _are_mirrored(row, rest[0]):
+            even = _combine([(a + b) / 2 for a, b in zip(row, rest[0], strict=True)], values)
+            odd = _combine([(a - b) / 2 for a, b in zip(row, rest[0], strict=True)], values)
+            results += even + odd, even - odd
+        else:
+            results.append(_combine(row, values))
+    return results
+
+
+def transform(matrix: Matrix, window: list[Vector]) -> list[Vector]:
+    """matrix @ window @ matrix.T, unrolled. A window is a square of vectors, row by row."""
+    side = isqrt(len(window))
+    rows = [_apply(matrix, window[start : start + side]) for start in range(0, side * side, side)]
+    columns = [_apply(matrix, list(column)) for column in zip(*rows, strict=True)]
+    return [value for row in zip(*columns, strict=True) for value in row]

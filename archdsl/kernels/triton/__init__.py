@@ -1,6 +1,17 @@
-"""Triton kernels for dense runs and weighted merges: the GPU's side of the functions in `cpu.backend`."""
+"""Triton kernels for dense runs and weighted merges."""
 
 from .mixture import dots, mix, spread
-from .norms import coefficients, finish, measure, project, project_backward
+from .norms import Norm, Stages, coefficients, finish, measure, project, project_backward
 
-__all__ = ["coefficients", "dots", "finish", "measure", "mix", "project", "project_backward", "spread"]
+__all__ = [
+    "Norm",
+    "Stages",
+    "coefficients",
+    "dots",
+    "finish",
+    "measure",
+    "mix",
+    "project",
+    "project_backward",
+    "spread",
+]

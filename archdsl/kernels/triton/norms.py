@@ -1,18 +1,37 @@
 """Batch norms that share their statistics. The convolution is cuDNN's, and its input is recomputed, not stored.
 
 Maps are seen as rows of channels. Sums go through a row of partial results for each program, never through
-atomic adds, so that results repeat exactly. Tables and gradient buffers are laid out as in `cpu.statistics`.
+atomic adds, so that results repeat exactly.
+
+A norm's table has four rows: y = (x - mean) * scale + shift, and the inverse deviation. A gradient buffer holds, piece
+after piece, a row for each position, and then the rows of the constant and the slope that the statistics subtract.
 """
+
+from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 import triton
 import triton.language as tl
-from torch import Tensor, nn
+from torch import Tensor
 
-from ..cpu.pointwise import Stages
 from .launch import launch
 from .pieces import COLUMNS, ROWS, Pieces, own_columns, own_piece
+
+
+class Norm(NamedTuple):
+    running_mean: Tensor
+    running_var: Tensor
+    training: bool
+    momentum: float
+    eps: float
+
+
+class Stages(NamedTuple):
+    """What follows a norm."""
+
+    relu: bool = False
+    pool: int = 1  # the side of the mean pool
 
 
 @triton.jit
@@ -45,16 +64,22 @@ def _store_sums(sums: tl.tensor, has: tl.tensor, first: tl.tensor, second: tl.te
 def _moments(x: tl.tensor, sums: tl.tensor, rows: tl.tensor, channels: tl.tensor) -> None:
     column, has_column = _columns(channels)
     index, inside = _tile(rows, channels)
-    origin = tl.load(x + column, has_column, 0.0).to(tl.float32)  # so that a large mean cancels nothing
-    values = tl.where(inside, tl.load(x + index, inside, 0.0).to(tl.float32) - origin[None, :], 0.0)
-    _store_sums(sums + column, has_column, values, values * values, channels)
+    values = tl.load(x + index, inside, 0.0).to(tl.float32)
+    count = tl.minimum(rows - tl.program_id(0) * ROWS, ROWS)
+    # About the tile's own mean, and from there on in float64, so that neither a large mean nor an outlier cancels.
+    origin = tl.sum(values, 0) / count
+    centred = tl.where(inside, values - origin[None, :], 0.0)
+    rest, wide = tl.sum(centred, 0).to(tl.float64), origin.to(tl.float64)
+    own = sums + tl.program_id(0).to(tl.int64) * 2 * channels + column
+    tl.store(own, count * wide + rest, has_column)
+    tl.store(own + channels, tl.sum(centred * centred, 0).to(tl.float64) + wide * (count * wide + 2 * rest), has_column)
 
 
 @triton.jit
-def _settle(x: tl.tensor, sums: tl.tensor, moments: tl.tensor, rows: tl.tensor, channels: tl.tensor) -> None:
+def _finish_moments(sums: tl.tensor, moments: tl.tensor, rows: tl.tensor, channels: tl.tensor) -> None:
     column, has = _columns(channels)
     mean = tl.load(sums + column, has, 0.0) / rows
-    tl.store(moments + 2 * column, tl.load(x + column, has, 0.0).to(tl.float32) + mean, has)
+    tl.store(moments + 2 * column, mean, has)
     tl.store(moments + 2 * column + 1, tl.abs(tl.load(sums + channels + column, has, 0.0) / rows - mean * mean), has)
 
 
@@ -65,7 +90,6 @@ def _coefficients(
     beta: tl.tensor,
     running_mean: tl.tensor,
     running_variance: tl.tensor,
-    batches: tl.tensor,
     table: tl.tensor,
     channels: tl.tensor,
     unbiased: tl.tensor,
@@ -78,7 +102,6 @@ def _coefficients(
         new_mean, new_variance = tl.load(moments + 2 * column, has, 0.0), tl.load(moments + 2 * column + 1, has, 1.0)
         tl.store(running_mean + column, mean + momentum * (new_mean - mean), has)
         tl.store(running_variance + column, variance + momentum * (new_variance * unbiased - variance), has)
-        tl.store(batches, tl.load(batches) + 1, tl.program_id(1) == 0)
         mean, variance = new_mean, new_variance
     inverse = 1 / tl.sqrt(variance + eps)
     scale, shift = inverse, tl.zeros([COLUMNS], tl.float32)
@@ -183,7 +206,6 @@ def _finish(
     gradient: tl.tensor,
     terms: tl.tensor,
     x: tl.tensor,
-    addend: tl.tensor,
     moments: tl.tensor,
     dx: tl.tensor,
     rows: tl.tensor,
@@ -194,8 +216,6 @@ def _finish(
     centred = tl.load(x + index, inside, 0.0).to(tl.float32) - tl.load(moments + 2 * column, has, 0.0)[None, :]
     constant, slope = tl.load(terms + column, has, 0.0), tl.load(terms + channels + column, has, 0.0)
     value = tl.load(gradient + index, inside, 0.0) - constant[None, :] - slope[None, :] * centred
-    if addend is not None:
-        value += tl.load(addend + index, inside, 0.0).to(tl.float32)
     tl.store(dx + index, value, inside)
 
 
@@ -207,20 +227,20 @@ def _grid(x: Tensor) -> tuple[int, int, tuple[int, int]]:
 
 def measure(x: Tensor) -> Tensor:
     rows, channels, grid = _grid(x)
-    sums, moments = (x.new_empty(shape, dtype=torch.float32) for shape in ((grid[0], 2, channels), (channels, 2)))
+    sums, moments = (
+        x.new_empty((grid[0], 2, channels), dtype=torch.float64),
+        x.new_empty((channels, 2), dtype=torch.float32),
+    )
     launch(_moments, grid, x, sums, rows, channels)
-    launch(_settle, (1, grid[1]), x, sums.sum(0), moments, rows, channels)
+    launch(_finish_moments, (1, grid[1]), sums.sum(0), moments, rows, channels)
     return moments
 
 
-def coefficients(
-    norm: nn.BatchNorm2d, gamma: Tensor | None, beta: Tensor | None, moments: Tensor | None, rows: int
-) -> Tensor:
-    assert norm.running_mean is not None
-    channels = norm.num_features
+def coefficients(norm: Norm, gamma: Tensor | None, beta: Tensor | None, moments: Tensor | None, rows: int) -> Tensor:
+    channels = len(norm.running_mean)
     table = norm.running_mean.new_empty((4, channels))
-    running = norm.running_mean, norm.running_var, norm.num_batches_tracked
-    numbers = channels, rows / (rows - 1), float(norm.momentum or 0), float(norm.eps)
+    running = norm.running_mean, norm.running_var
+    numbers = channels, rows / (rows - 1), float(norm.momentum), float(norm.eps)
     launch(_coefficients, (1, triton.cdiv(channels, COLUMNS.value)), moments, gamma, beta, *running, table, *numbers)
     return table
 
@@ -270,8 +290,8 @@ def project_backward(
     return [d_gamma, sums[0], d_weight, d_bias]
 
 
-def finish(gradient: Tensor, x: Tensor, addend: Tensor | None, moments: Tensor) -> Tensor:
+def finish(gradient: Tensor, x: Tensor, moments: Tensor) -> Tensor:
     rows, channels, grid = _grid(x)
     dx = torch.empty_like(x)
-    launch(_finish, grid, gradient, gradient[x.numel() :], x, addend, moments, dx, rows, channels)
+    launch(_finish, grid, gradient, gradient[x.numel() :], x, moments, dx, rows, channels)
     return dx

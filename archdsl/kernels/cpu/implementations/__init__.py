@@ -1,0 +1,1 @@
+"""The ways to run a convolution, a file each. The registry imports them all."""

@@ -117,6 +117,7 @@ def test_a_task_learns_and_works_with_every_command(fit, cli, task, figure):
     run = fit(data, steps, {"validation": 0.15, "test_flip": True}, epochs=8, lr=0.1)
     assert run.record.task == task and run.metrics()[-1][f"test_{figure}"] > 0.9
     assert re.search("Test (error|mIoU|mAP|MAE)", cli("compare", run.folder).stdout)
+    assert archdsl.rank(run, at="output", split="train").images > 10
     cli("plot", run.folder, "--x", "parameters", "-o", "plot.svg")
     options = {"set": {"train.validation": 0.15, "train.test_flip": True}, "epochs": 8, "batch": 8, "lr": 0.1}
     planned = archdsl.sweep("net.arch", data, seeds=2, out="runs", optimize=False, dry_run=True, **options)

@@ -97,7 +97,8 @@ def rank(
         program, model = program_and_model(spec, set or {}, network)
         run = Run.open(spec)
         samples = inference.split_of(run, data, data_dir, split)[1].some(images)
-        preprocessing = inference.preprocessing_of(run).model_copy(update={"input": program.network.input_shape.dims})
+        shape = program.network.input_shape.dims
+        samples, preprocessing = inference.of_one_size(samples, inference.preprocessing_of(run), shape)
     else:
         request = request_for(spec, data, set, {"network": network, "data_dir": data_dir})
         program, model, samples, preprocessing = inference.untrained(request, split, images)

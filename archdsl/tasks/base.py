@@ -97,14 +97,16 @@ class Task:
     def check_output(cls, shape: tuple[int, ...], inputs: tuple[int, ...], classes: int, data: str) -> None:
         if not cls.fits(shape, inputs, classes):
             message = f"{data} has {classes} {cls.noun} for {cls.name}, but the network's output is {dims_text(shape)}"
-            raise error("task", message, hint=cls.output_hint())
+            raise error("task", message, hint=cls.output_hint(shape))
 
     @classmethod
     def fits(cls, shape: tuple[int, ...], inputs: tuple[int, ...], classes: int) -> bool:
         return shape == (classes,) or (classes == 1 and not shape)
 
     @classmethod
-    def output_hint(cls) -> str:
+    def output_hint(cls, shape: tuple[int, ...]) -> str:
+        if len(shape) == 3 and max(shape[1:]) > 1:
+            return "a network that gives maps needs masks (try --data shape-masks), or a Dataset and a loss in Python"
         return "give the network a parameter `classes`, and end it with linear(classes)"
 
     @classmethod

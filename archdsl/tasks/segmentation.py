@@ -42,7 +42,7 @@ class Segmentation(Exclusive):
         return shape[1:] == inputs[1:] and (shape[0] == classes or (shape[0], classes) == (1, 2))
 
     @classmethod
-    def output_hint(cls) -> str:
+    def output_hint(cls, shape: tuple[int, ...]) -> str:
         return "it must give a map for each class at the input's size: end it with conv(classes, 1), and upsample"
 
     def store(self, samples: Samples, how: Preprocessing | None, trains: bool = False, keeps: bool = True) -> Batches:

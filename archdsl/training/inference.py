@@ -20,7 +20,7 @@ from ..data.survey import size_of_file, with_facts
 from ..data.threads import for_each
 from ..diagnostics import error
 from ..elaborate import Program
-from ..ir.recipe import CenterCrop, Preprocessing
+from ..ir.recipe import CenterCrop, Preprocessing, Tiles
 from ..runs.record import Outputs
 from ..runtime import build
 from ..tasks import TASKS, Scores
@@ -103,6 +103,12 @@ def prepared(samples: Samples, how: Preprocessing, batch: int) -> Iterator[tuple
         yield pipeline(images, labels).inputs[0].contiguous(), labels if samples.masks is None else labels.long()
 
 
+def of_one_size(samples: Samples, how: Preprocessing, shape: tuple[int, ...]) -> tuple[Samples, Preprocessing]:
+    """For measuring feature maps, where whole scenes of their own sizes won't do."""
+    fit = CenterCrop() if isinstance(how.fit, Tiles) else how.fit
+    return replace(samples, masks=None), how.model_copy(update={"input": shape, "fit": fit})
+
+
 def untrained(request: Request, split: str | None, images: int) -> tuple[Program, nn.Module, Samples, Preprocessing]:
     """A spec's network with its first weights, some images for it, and a normalisation that suits those."""
     alone = unfitted(request)
@@ -112,12 +118,13 @@ def untrained(request: Request, split: str | None, images: int) -> tuple[Program
         raise error("data", "a spec has no images of its own", hint="give --data (try --data shapes)")
     recipe = alone.recipe.model_copy(update={"splits": (TRAIN,)})
     found = open_data(request.data, request.data_dir, (), recipe.task, recipe.targets)
-    samples = replace(with_facts(found.split(split or found.split_to_score()).some(images)), masks=None)
+    samples = with_facts(found.split(split or found.split_to_score()).some(images))
     shapes = input_choices(samples.facts, alone.network.input_shape.dims, recipe.preprocess)
     program = fitted(request, alone, found, shapes)
     with seeded(request.seed, CPU):
         model = build(program.network)
     how = unscaled(program.network.input_shape.dims, recipe, replace(found, splits={TRAIN: samples}))
+    samples, how = of_one_size(samples, how, how.input)
     return program, model, samples, normalised(how, recipe, Store(samples, how, CPU))
 
 

@@ -108,6 +108,11 @@ def test_hand_written(spec, name):
     round_trip(spec, HAND_WRITTEN[name](), (4, 8, 8))
 
 
+def test_a_repeat_of_several_steps_folds():
+    model = nn.Sequential(*(module for _ in range(3) for module in (nn.Linear(4, 4), nn.Tanh())), nn.Linear(4, 2))
+    assert "repeat 3 { linear(4) -> tanh }" in archdsl.from_module(model, (4,))
+
+
 def test_two_inputs(spec):
     model = Model(lambda m, a, b: (m.tower(a) - m.tower(b)).abs(), tower=nn.Sequential(conv(), nn.ReLU()))
     assert "reuse tower" in round_trip(spec, model, {"a": (4, 8, 8), "b": (4, 8, 8)})

@@ -161,6 +161,9 @@ def test_names_are_checked_in_code_that_never_runs(cli, spec, net):
         ("let i = 0\nfor j in range(2) { let i = j\n'c{i}': tanh }", []),
         ("for w in [4, 8] { let w = 2 * w\nif false { conv(w, 1) } }", []),
         ("concat [identity, for r in [1, 2] { tanh }]", ["warning"]),
+        ("add [conv(4, 1) -> relu]", ["warning"]),
+        ("concat [tanh, if false { relu }]", ["warning"]),
+        ("concat [tanh, relu for _ in [1] if false]", []),
         ("add [identity, for r in [1, 2] { tanh }]", []),
     ],
 )

@@ -45,6 +45,8 @@ def same_pool(x):
             "upsample(3) -> adaptive_avgpool(shape_of(@in)[1:])",
             lambda x: F.adaptive_avg_pool2d(F.interpolate(x, scale_factor=3), x.shape[2:]),
         ),
+        ("select(size[1] - 1, axis = 2)", lambda x: x[..., -1]),
+        ("roll([n // 2 for n in size])", lambda x: torch.fft.fftshift(x, (2, 3))),
         ("avgpool(size)", lambda x: x.mean((2, 3), True)),
         ("maxpool(3, 2, 'same')", same_pool),
         ("reshape(channels, -1)", lambda x: x.flatten(2)),

@@ -1,6 +1,7 @@
 """Receptive fields against the support of real gradients."""
 
 import json
+import math
 import random
 
 import pytest
@@ -103,6 +104,7 @@ block Windows(side, heads = 1) {
     attend [select(0, axis = 0), select(1, axis = 0), select(2, axis = 0)]
     permute(0, 2, 1, 3) -> reshape(H // side, W // side, side, side, C) -> permute(0, 2, 1, 3, 4) -> reshape(H, W, C)
 }
+block Shifted(by) { windows(4, by) -> attend(num_heads = 2) [identity, identity, identity] -> unwindows(4, by) [identity, @in] }
 """
 
 
@@ -111,6 +113,9 @@ block Windows(side, heads = 1) {
     [
         "permute(1, 2, 0) -> add [identity, layernorm -> Windows(4, 2)] -> permute(2, 0, 1)",
         "permute(1, 2, 0) -> Windows(3) -> Windows(2) -> permute(2, 0, 1) -> as_maps -> conv(4, [3, 1])",
+        "permute(1, 2, 0) -> Windows(4) -> as_maps -> permute(2, 0, 1) -> as_maps -> roll(-2) -> permute(1, 2, 0)"
+        " -> Windows(4) -> permute(2, 0, 1) -> as_maps -> roll(2)",
+        "permute(1, 2, 0) -> Shifted(0) -> Shifted(2) -> permute(2, 0, 1)",
         "conv(4, 3, padding = 1) -> tokens -> linear(6) -> permute(1, 0) -> reshape(6, 24, 24) -> conv(4, 3)",
         "reshape(4, 12, 2, 8, 3) -> permute(1, 3, 2, 4, 0) -> reshape(12, 8, 24) -> layernorm -> permute(2, 0, 1)",
         "conv(4, 3) -> reshape(1, 2, 2, 22, 22) -> permute(0, 3, 1, 4, 2) -> reshape(1, 44, 44) -> conv(1, 2)",
@@ -149,3 +154,34 @@ def test_the_effective_field_is_smaller(cli, net, tmp_path):
     assert (result["path"], result["receptive_field"]["size"]) == ("9", [21, 21])
     assert all(8 < side < 18 for side in result["effective_size"])
     assert (tmp_path / "Net-field.png").exists()
+
+
+def rearranging_step(choose, dims):
+    """Moves, picks or mixes along a random axis."""
+    axis = choose.randrange(len(dims))
+    part = choose.choice([n for n in (2, 3, 4) if dims[axis] % n == 0] or [1])
+    order = choose.sample(range(len(dims)), len(dims))
+    steps = [f"permute({order})", "linear(shape[-1])", f"softmax({axis})", "add [identity, linear(shape[-1])]"]
+    if len(dims) < 5:
+        steps += [f"reshape({[*dims[:axis], dims[axis] // part, part, *dims[axis + 1 :]]})"] * 3
+    if len(dims) > 2:
+        steps += [f"reshape({[*dims[: axis - 1], -1, *dims[axis + 1 :]]})"] * 2 if axis else []
+        steps += [f"mean(axis = {axis})", f"select({dims[axis] // 2}, {axis})", f"permute({order})"]
+        steps += [f"mul [identity, mean(axis = {axis}, keepdim = true)]"]
+    return choose.choice(steps)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_a_field_through_random_rearrangements_is_exact_or_unknown(net, seed):
+    choose, steps = random.Random(seed), ["conv(2, [2, 1], stride = [1, 2])"]
+    for _ in range(6):
+        steps.append(rearranging_step(choose, archdsl.analyze(net("\n".join(steps), "1x13x12")).output))
+    path = net("\n".join(steps), "1x13x12")
+    report, model = archdsl.analyze(path), archdsl.load(path).double()
+    count, field = math.prod(report.output), report.layers[-1].receptive_field
+    x = torch.randn(count, 1, 13, 12, dtype=torch.float64, requires_grad=True)
+    model(x).flatten(1).diagonal().sum().backward()
+    spans = [support.amax(0) - support.amin(0) + 1 for sample in x.grad if len(support := sample[0].nonzero())]
+    if field and spans:
+        widest = tuple(torch.stack(spans).amax(0).tolist())
+        assert sorted(field.size) == sorted(widest) or (field.is_global and (widest[0] == 13 or widest[1] == 11)), steps

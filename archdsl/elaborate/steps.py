@@ -4,21 +4,19 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
-from ..diagnostics import ArchError, Diagnostic, Span, closest, error, suggest
+from ..diagnostics import ArchError, Diagnostic, Span, error, suggest
 from ..ir import MAIN, Group, Layer, Merge, Network, Output, Path, Shape, Step, layers_of
 from ..ir.lengths import Classes, is_measured, plain
 from ..ops import OPS, MergeOp, Op
-from ..ops.arguments import rule_of
-from ..ops.convolution import Weighted
-from ..ops.initialization import SCHEME, SCHEMES
 from ..syntax import Node
+from .arguments import checked_arguments, checked_scheme
 from .budget import MAX_VALUES, STEP_COST, LimitError, over_limit
 from .expressions import Evaluator
 from .findings import Findings
 from .labels import LonePlace, Namespace, Place, check_label, find_inside, steps_inside
 from .lengths import Lengths, bound
 from .operators import items_of
-from .traps import serial_branches, short_lived_lets
+from .traps import misleading_branches, short_lived_lets
 from .values import (
     BROKEN,
     AlreadyReportedError,
@@ -64,13 +62,6 @@ class Frame:
 
     def __init__(self, labels: dict[str, Labelled], scheme: Any) -> None:
         self.labels, self.scheme = labels, scheme
-
-
-def _init_hint(scheme: Any) -> str | None:
-    if type(scheme) is str:
-        return (name := closest(scheme, SCHEMES)) and f"did you mean {name!r}?"
-    # `identity` and `normal` mean something without their quotes too.
-    return f"a string needs quotes: '{show(scheme)}'" if SCHEME.accepts(show(scheme)) else None
 
 
 class Builder:
@@ -208,12 +199,7 @@ class Builder:
             case "expect":
                 self._expect(node.children[0], scope)
             case "init":
-                scheme = evaluate(node.children[0], scope)
-                if not SCHEME.accepts(scheme):
-                    raise error(
-                        "argument", f"init takes {SCHEME.description}, but got {show(scheme)}", hint=_init_hint(scheme)
-                    )
-                self.frame.scheme = scheme
+                self.frame.scheme = checked_scheme(plain(evaluate(node.children[0], scope)))
             case "chain":
                 self._statements(node.children, scope, place)
             case "repeat":
@@ -404,7 +390,7 @@ class Builder:
             return self._call(target, given, path, span, labelled)
         if not is_merge:
             return self._layer(Partial(target, given), (self.current,), path, span, labelled)
-        self._inspect(node, serial_branches(target.name, rest, scope))
+        self._inspect(node, misleading_branches(target.name, rest, scope))
         start, labels = self.current, around or Namespace(path)
         names = Namespace(path) if around else labels
         branches = []
@@ -446,22 +432,9 @@ class Builder:
     def _layer(self, call: Partial, inputs: tuple[int, ...], path: Path, span: Span, labelled: bool) -> Layer:
         kind = call.target
         assert isinstance(kind, type)
-        arguments = {name: plain(argument.value) for name, argument in call.arguments.items()}
-        for name, parameter in kind.signature().items():
-            rule = rule_of(parameter.annotation)
-            if name not in arguments and parameter.default is parameter.empty:
-                raise error("argument", f"{kind.name} needs the argument {name!r}")
-            if name in arguments and not rule.accepts(arguments[name]):
-                value, where = arguments[name], call.arguments[name].span
-                hint = "use // or round() to get a whole number" if type(value) is float and value >= 1 else None
-                hint = _init_hint(value) if name == "init" else hint
-                if type(value) is int and value > 1 and name in ("bias", "momentum"):
-                    hint = f"input widths are inferred, so {kind.name} takes no such argument"
-                raise error("argument", f"{name} must be {rule.description}, but got {show(value)}", where, hint)
+        arguments = checked_arguments(kind, call.arguments, self.frame.scheme)
         if not (kind.is_module or labelled):
             raise error("label", f"{kind.name} needs a label to be stored under", hint=f"write name: {kind.name}(...)")
-        if issubclass(kind, Weighted) and self.frame.scheme not in kind.ignored_schemes:
-            arguments.setdefault("init", self.frame.scheme)
         if LOST in inputs:
             raise AlreadyReportedError
         op = self._op(kind, inputs, arguments)

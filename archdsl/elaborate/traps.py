@@ -10,6 +10,7 @@ from ..syntax import Node
 from .values import Scope
 
 LOOPS = ("loop", "repeat")
+JOINS = ("add", "mul", "sub", "div", "maximum", "concat", "stack")
 
 
 def _loop_in(step: Node) -> Node | None:
@@ -20,8 +21,11 @@ def _loop_in(step: Node) -> Node | None:
     return next(filter(None, (_loop_in(child) for child in inner if isinstance(child, Node))), None)
 
 
-def serial_branches(merge: str, branches: list[Node], scope: Scope) -> Iterator[Diagnostic]:
-    """A loop's turns run one after another, also between a merge's brackets."""
+def misleading_branches(merge: str, branches: list[Node], scope: Scope) -> Iterator[Diagnostic]:
+    """What stands between two commas is one branch, whatever loops and conditions it has."""
+
+    if merge not in JOINS:
+        return
 
     def side_by_side(loop: Node) -> str:
         *head, body = loop.children
@@ -34,12 +38,20 @@ def serial_branches(merge: str, branches: list[Node], scope: Scope) -> Iterator[
     if len(branches) == 1 and (loop := _loop_in(branches[0])):
         message = f"this loop is one branch, whose turns run in series, so {merge} has nothing to join"
         yield Diagnostic("merge", message, scope.span(loop), side_by_side(loop))
-    elif merge in ("concat", "stack"):
-        for loop in (branch for branch in branches if branch.data == "loop"):
-            hint = f"{side_by_side(loop)}; if series is meant, put the loop in braces"
-            yield Diagnostic(
-                "merge", "this loop is one branch: its turns run in series", scope.span(loop), hint, "warning"
-            )
+        return
+    for branch in branches:
+        if len(branches) == 1 and branch.data != "branches":
+            message = f"{merge} has only this branch, and doesn't take the current tensor as another"
+            hint = f"to join the two, write {merge} [identity, ...]"
+        elif merge in ("concat", "stack") and branch.data == "loop":
+            message = "this loop is one branch: its turns run in series"
+            hint = f"{side_by_side(branch)}; if series is meant, put the loop in braces"
+        elif merge in ("concat", "stack") and branch.data == "choice" and branch.children[2] is None:
+            message = f"where this condition fails, the branch is still there, and {merge} takes its input"
+            hint = "to leave it out, write ... for _ in [1] if CONDITION; to keep it, add else { identity }"
+        else:
+            continue
+        yield Diagnostic("merge", message, scope.span(branch), hint, "warning")
 
 
 def _names_in(node: Node) -> set[str]:

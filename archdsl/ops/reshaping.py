@@ -133,6 +133,8 @@ SPLIT = function_module("Split", "x.chunk(self.parts, self.dim)[self.index]", pa
 class Select(View, name="select"):
     """One entry of an axis, which goes."""
 
+    follows_sizes = ("index",)
+
     def __init__(self, x: Shape, index: Whole, axis: Axis = None) -> None:
         self.axis, self.index = axis_of(axis, x), index
         if not -x.dims[self.axis] <= index < x.dims[self.axis]:
@@ -144,7 +146,7 @@ class Select(View, name="select"):
         return by_keyword(SELECT, dim=self.axis + 1, index=self.index)
 
     def expression(self, *inputs: str) -> str:
-        return f"{inputs[0]}[{':, ' * (self.axis + 1)}{self.index}]"
+        return f"{inputs[0]}[{':, ' * (self.axis + 1)}{length_code(self.index, inputs)}]"
 
 
 Bound = Annotated[int | None, Rule("a whole number", lambda v: v is None or type(v) is int)]

@@ -8,7 +8,7 @@ from ..ir import Shape
 from ..ir.shape import CHANNEL, OTHER, SPATIAL
 from .arguments import Axes, Count, Ints, Rule, Whole, Wholes, axes_in_order, rule_of
 from .base import AxisMap, MergeOp, Op, Window
-from .code import Call, Setting, by_keyword, function_module, helper
+from .code import Call, Setting, by_keyword, function_module, helper, length_code
 from .merges import mismatch
 from .tensors import Source
 
@@ -140,6 +140,7 @@ class Roll(Op, name="roll"):
     """Moves values forward along axes, by default the spatial ones. What leaves at one end comes in at the other."""
 
     family = "shape"
+    follows_sizes = ("shifts",)
     keeps_input = False
 
     def __init__(self, x: Shape, shifts: Shifts, axis: Axes = None) -> None:
@@ -152,7 +153,7 @@ class Roll(Op, name="roll"):
         return Call(ROLL, Setting("shifts", (*self.steps.values(),)), Setting("dims", self._dims(), None))
 
     def expression(self, *inputs: str) -> str:
-        return f"{inputs[0]}.roll({(*self.steps.values(),)}, dims={self._dims()})"
+        return f"{inputs[0]}.roll({length_code(tuple(self.steps.values()), inputs)}, dims={self._dims()})"
 
     def _dims(self) -> tuple[int, ...]:
         return tuple(axis + 1 for axis in self.steps)

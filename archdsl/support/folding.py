@@ -1,11 +1,18 @@
 """Finding what repeats, for the writers that turn unrolled steps back into loops and shared definitions."""
 
+import re
 from collections.abc import Hashable, Iterator, Mapping, Sequence
 from difflib import SequenceMatcher
 from typing import NamedTuple, TypeVar
 
 Row = TypeVar("Row")
 LONGEST_BODY = 8
+
+
+def counter_of(label: str) -> tuple[str, int] | None:
+    """`stage` and 2 for stage2."""
+    found = re.fullmatch(r"([\w-]*?)(0|[1-9][0-9]{0,8})", label, re.ASCII)
+    return (found[1], int(found[2])) if found else None
 
 
 class Run(NamedTuple):

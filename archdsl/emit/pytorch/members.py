@@ -9,6 +9,7 @@ from collections.abc import Hashable
 
 from ...ir import Path
 from ...ops.code import Call, Setting, is_plain_name
+from ...support.folding import counter_of
 from .printing import submodule
 
 APPEND, COUNTED, NAMED = "append", "counted", "named"
@@ -26,12 +27,6 @@ class Member(Call):
 
 def is_number(name: str) -> bool:
     return bool(re.fullmatch(r"0|[1-9][0-9]{0,8}", name))
-
-
-def counter_of(label: str) -> tuple[str, int] | None:
-    """`stage` and 2 for stage2."""
-    found = re.fullmatch(r"([\w-]*?)(0|[1-9][0-9]{0,8})", label, re.ASCII)
-    return (found[1], int(found[2])) if found else None
 
 
 class Members:

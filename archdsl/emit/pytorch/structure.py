@@ -8,9 +8,10 @@ from itertools import groupby, pairwise
 from ...ir import Group, Layer, Merge, Network, Output, Path, Step, layers_of, steps_of, walk
 from ...ops import OPS, op_of
 from ...ops.code import Call
+from ...support.folding import counter_of
 from .class_count import class_count
 from .forward import Forward
-from .members import APPEND, Members, counter_of
+from .members import APPEND, Members
 from .printing import attribute, literal
 from .statements import Statement
 

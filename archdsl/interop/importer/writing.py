@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 from inspect import Parameter
-from itertools import chain, groupby
+from itertools import chain
 from typing import Any, NamedTuple
 
 from ...diagnostics import Source
@@ -12,6 +12,7 @@ from ...elaborate.operators import BUILTINS
 from ...ir import dims_text
 from ...ops import OPS
 from ...ops.code import HELPERS, RESERVED, float_text, fresh_name, is_plain_name
+from ...support.folding import counter_of, runs
 from ...syntax import KEYWORDS
 from ...syntax.formatter import formatted
 from .flow import Flow
@@ -143,26 +144,33 @@ def _label(line: Line) -> str:
 
 
 def _text(lines: list[Line], depth: int) -> list[str]:
-    def likeness(numbered: tuple[int, Line]) -> Any:
-        position, line = numbered
-        counter = re.fullmatch(r"([A-Za-z_]\w*?)(0|[1-9][0-9]*)", line.label or "")
-        return line.prefix, (counter[1], int(counter[2]) - position) if counter else line.label, _step(line, depth)
+    steps = [_step(line, depth) for line in lines]
+
+    # Equal for steps that one loop can write. Labels can be in a loop only if each counts on from the one before.
+    keys: list[int | str] = []
+    for position, (line, step) in enumerate(zip(lines, steps, strict=True)):
+        counter, before = counter_of(line.label or ""), lines[position - 1].label if position else None
+        if line.prefix or not line.takes_position or "\n" in step or step == "identity":
+            keys.append(position)
+        elif counter and counter[0] and before == f"{counter[0]}{counter[1] - 1}" and step == steps[position - 1]:
+            keys.append(position if lines[position - 1].prefix else keys[-1])
+        else:
+            keys.append(position if line.label else step)
 
     rows: list[str] = []
     joins = False
-    for (_, label, step), numbered in groupby(enumerate(lines), likeness):
-        run = list(numbered)
-        if len(run) > 1 and "\n" not in step and not (run[0][1].prefix or step == "identity"):
-            first = label and label[1] + run[0][0]
-            loop = (
-                f'for i in range({first}, {first + len(run)}) {{ "{label[0]}{{i}}": {step} }}'
-                if label
-                else f"repeat {len(run)} {{ {step} }}"
-            )
+    for start, period, times in runs(keys):
+        if times > 1:
+            body = " -> ".join(steps[start : start + period])
+            if counter := counter_of(lines[start].label or ""):
+                name, first = counter
+                loop = f'for i in range({first}, {first + times}) {{ "{name}{{i}}": {body} }}'
+            else:
+                loop = f"repeat {times} {{ {body} }}"
             rows.append(INDENT * depth + loop)
             joins = False
-            continue
-        for _, line in run:
+        else:
+            line, step = lines[start], steps[start]
             text = _label(line) + step
             # An op with no weights goes on the line of the step that it follows, and a step on that of its reference.
             is_tail = line.body is None and line.takes_position and not (line.has_state and line.head != "batchnorm")

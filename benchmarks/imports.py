@@ -5,6 +5,7 @@ python benchmarks/imports.py [--side PIXELS] [--keep FOLDER] [MODEL]...
 
 import argparse
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -43,15 +44,20 @@ TRANSFORMERS = {
 
 def model_of(source: str, side: int | None) -> tuple[torch.nn.Module, tuple[int, ...]]:
     """With `side`, a smaller input for the models that take one."""
-    if source in TRANSFORMERS:
-        kind = getattr(transformers, source)
-        return kind(kind.config_class(**TRANSFORMERS[source])), (3, 224, 224)
     if side and source.startswith("torchvision:vit"):
         side = side // 16 * 14 if source.endswith("14") else side
-        return named_model(f"{source}(image_size={side})")[0], (3, side, side)
-    model, shape = named_model(source)
-    is_free = source.startswith("torchvision:") and not any(name in source for name in ("maxvit", "inception"))
-    return model, (3, side, side) if side and is_free else shape
+        source += f"(image_size={side})"
+    if source in TRANSFORMERS:
+        kind = getattr(transformers, source)
+        model, shape = kind(kind.config_class(**TRANSFORMERS[source])), (3, 224, 224)
+    else:
+        model, shape = named_model(source)
+    if side:
+        with suppress(Exception), torch.no_grad():
+            for training in (False, True):
+                model.train(training)(torch.randn(2, 3, side, side))
+            shape = (3, side, side)
+    return model, shape
 
 
 def round_trip(model: torch.nn.Module, shape: tuple[int, ...], path: Path) -> list[str]:
@@ -67,7 +73,7 @@ def round_trip(model: torch.nn.Module, shape: tuple[int, ...], path: Path) -> li
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
-    parser.add_argument("--side", type=int, help="run torchvision's models on images of this size")
+    parser.add_argument("--side", type=int, help="use images of this size for the models that take them")
     parser.add_argument("--keep", type=Path, help="leave the specs in this folder")
     parser.add_argument("sources", nargs="*", metavar="MODEL")
     options = parser.parse_args()

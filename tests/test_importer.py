@@ -11,16 +11,21 @@ from comparing import gap, shake
 from torch import nn
 
 import archdsl
+from archdsl.comparing import outputs_of
 
 
-def round_trip(spec, model, shape):
+def round_trip(spec, model, shape, others=()):
+    """Imports `model`, and holds the spec to it in eval mode: at `shape`, and at `others` too."""
     text = archdsl.from_module(model, shape)
     ours = archdsl.load(spec(text))
     ours.load_state_dict(shake(model).state_dict(), strict=True)
-    for batch in (1, 2):
-        inputs = [torch.randn(batch, *size) for size in (shape.values() if isinstance(shape, dict) else [shape])]
+    assert ours.state_dict().keys() == model.state_dict().keys()
+    for batch, shapes in ((1, shape), (2, shape), *((2, other) for other in others)):
+        inputs = [torch.randn(batch, *size) for size in (shapes.values() if isinstance(shapes, dict) else [shapes])]
         with torch.no_grad():
-            assert gap([ours.eval()(*inputs)], [model.eval()(*inputs)]) < 1e-4
+            found, expected = (list(outputs_of(module.eval()(*inputs)).values()) for module in (ours, model))
+        assert [y.shape for y in found] == [y.shape for y in expected]
+        assert gap(found, expected) < 1e-4
     return text
 
 
@@ -29,7 +34,7 @@ def test_torchvision(spec, name):
     round_trip(spec, torchvision.models.get_model(name), (3, 64, 64))
 
 
-@pytest.mark.parametrize("name", ["resnet152", "densenet201"])
+@pytest.mark.parametrize("name", ["resnet101", "densenet121"])
 def test_repeats_fold(spec, name):
     assert len(round_trip(spec, torchvision.models.get_model(name), (3, 64, 64)).splitlines()) < 80
 

@@ -26,7 +26,8 @@ def share_weights(network: Network) -> None:
             tensor = parents[tensor]
         return tensor
 
-    shared, per_sample = set(), set(network.outputs.values())
+    shared: set[int] = set()
+    per_sample = set(network.outputs.values())
     first_uses: dict[tuple[str, ...], int] = {}
     for layer in layers:
         kind, first = OPS[layer.op], _first_shared(layer)

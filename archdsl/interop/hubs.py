@@ -26,7 +26,8 @@ def _torchvision(name: str, pretrained: bool, **options: Any) -> tuple[nn.Module
         model = models.get_model(name, weights=weights if pretrained else None, **{**defaults, **options})
     own = weights.transforms()
     if name in segmenters:
-        return model, Preprocessing(input=(3, *own.resize_size * 2), fit=Stretch(), mean=own.mean, std=own.std)
+        side = own.resize_size[0]
+        return model, Preprocessing(input=(3, side, side), fit=Stretch(), mean=own.mean, std=own.std)
     side = getattr(model, "image_size", own.crop_size[0])  # a ViT without weights is built for 224 pixels
     fit = CenterCrop(fraction=own.crop_size[0] / own.resize_size[0], interpolation=own.interpolation.value)
     # With their weights, the two convert their input once more inside, to this.

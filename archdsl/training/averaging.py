@@ -10,7 +10,8 @@ class Average:
     def __init__(self, model: nn.Module, decay: float) -> None:
         self.model, self.decay = copy.deepcopy(model).eval(), decay
         self.ours, self.theirs = (
-            [tensor for tensor in module.state_dict().values() if tensor.is_floating_point()]
+            # A tied tensor has several keys, and must move once.
+            [x.detach() for x in dict.fromkeys(module.state_dict(keep_vars=True).values()) if x.is_floating_point()]
             for module in (self.model, model)
         )
 

@@ -116,7 +116,9 @@ def _twinned(model: nn.Module, ours: nn.Module, training: bool, shaken: bool) ->
         if shaken:
             _shake(model)
         state = model.state_dict(keep_vars=True)
-        ours.load_state_dict({key: tensor.detach() for key, tensor in state.items()}, assign=True)
+        own = ours.state_dict()  # which has masks and counts as floats
+        shared = {key: (x if x.is_floating_point() else x.to(own[key].dtype)).detach() for key, x in state.items()}
+        ours.load_state_dict(shared, assign=True)
         like = example(model, {"x": ()}, 1)[0]
         for key, tensor in ours.to(like).train(training).state_dict(keep_vars=True).items():
             if isinstance(state[key], nn.Parameter):

@@ -52,7 +52,7 @@ def _is_in_place(node: fx.Node) -> bool:
 def _arguments(node: fx.Node, values: dict[fx.Node, Any]) -> dict[str, Any]:
     schema = node.target._schema.arguments  # type: ignore[union-attr]
     given = {**dict(zip((argument.name for argument in schema), node.args, strict=False)), **node.kwargs}
-    return {each.name: fx.map_arg(given.get(each.name, each.default_value), values.get) for each in schema}  # type: ignore[type-var]
+    return {each.name: fx.map_arg(given.get(each.name, each.default_value), values.get) for each in schema}
 
 
 class _Walk:
@@ -70,7 +70,8 @@ class _Walk:
                 self.values[node] = self._attempt(node, self._convert, node)
                 if _is_in_place(node):
                     self._overwrite(node.args[0], self.values[node])
-        return list(fx.map_arg(module.graph.output_node().args[0], self.values.get))
+        results: Any = fx.map_arg(module.graph.output_node().args[0], self.values.get)
+        return list(results)
 
     def _stack_of(self, node: fx.Node) -> tuple[Frame, ...]:
         frames = []
@@ -98,7 +99,9 @@ class _Walk:
         return call
 
     def _convert(self, node: fx.Node) -> Any:
-        name, (args, kwargs) = _name_of(node), fx.map_arg((node.args, node.kwargs), self.values.get)
+        name = _name_of(node)
+        args: Any = fx.map_arg(node.args, self.values.get)
+        kwargs = fx.map_arg(node.kwargs, self.values.get)
         at = METADATA.get(name, len(args))
         if at < len(args) and isinstance(like := node.args[at], fx.Node) and (at == 0 or isinstance(args[0], Tensor)):
             fake = like.meta["val"]

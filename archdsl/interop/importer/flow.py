@@ -35,8 +35,8 @@ class Item:
 
     def reads(self) -> list[int]:
         """Its inputs, and the tensors whose sizes it follows."""
-        formulas = (value for value in self.arguments.values() if isinstance(value, Formula))
-        return [*self.inputs, *(each.tensor for each in formulas if each.tensor not in (None, *self.inputs))]  # type: ignore[misc]
+        followed = (value.tensor for value in self.arguments.values() if isinstance(value, Formula))
+        return self.inputs + [x for x in followed if x is not None and x not in self.inputs]
 
 
 class Spare(NamedTuple):

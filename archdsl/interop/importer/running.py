@@ -76,7 +76,7 @@ def require_python_modules(model: nn.Module) -> None:
 
 def _generator_states(model: nn.Module) -> bytes:
     """Of the random generators outside PyTorch that the model's modules, or their files, hold."""
-    files = {id(names): names for module in model.modules() if (names := getattr(module.forward, "__globals__", 0))}
+    files = {id(names): names for names in (getattr(module.forward, "__globals__", {}) for module in model.modules())}
     holders = [*map(vars, model.modules()), *files.values()]
     own = [value for names in holders for value in names.values() if isinstance(value, GENERATORS)]
     seeded = [generator for generator in own if not isinstance(generator, random.SystemRandom)]

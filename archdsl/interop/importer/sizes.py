@@ -68,7 +68,7 @@ def _formula(old: Any, new: Any, pairs: list[tuple[int, int]], may_infer: bool) 
     values = list(zip(*(each if isinstance(each, tuple) else (each,) * count for each in (old, new)), strict=False))
     if count < len(pairs) and values == pairs[-count:]:
         return f"{{}}[{len(pairs) - count}:]"
-    texts = [_length(*value, pairs, index - count) for index, value in enumerate(values)]
+    texts = [_length(a, b, pairs, index - count) for index, (a, b) in enumerate(values)]
     changing = [index for index, (before, after) in enumerate(values) if before != after]
     unknown = changing if len(changing) == 1 else [index for index in changing if not texts[index]]
     if may_infer and len(unknown) == 1:

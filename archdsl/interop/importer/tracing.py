@@ -42,12 +42,12 @@ def _stand_in(path: str, module: nn.Module) -> Any:
     if type(module).forward is not nn.MultiheadAttention.forward or module.bias_k is not None or module.add_zero_attn:
         return None
 
-    def attention(query: Tensor, key: Tensor, value: Tensor, *more: Any, **options: Any) -> tuple[Tensor, None]:
+    def attention(query: Tensor, key: Tensor, value: Tensor, *more: Any, **options: Any) -> tuple[Tensor, Any]:
         masks = *more[:1], *more[2:3], options.get("attn_mask"), options.get("key_padding_mask")
         has_batch = query.dim() == 3 and query.shape[0 if module.batch_first else 1] == BATCH
         if query is key is value and has_batch and all(mask is None for mask in masks):
             return whole(query, path), None
-        return nn.MultiheadAttention.forward(module, query, key, value, *more, **options)  # type: ignore[arg-type, return-value]
+        return nn.MultiheadAttention.forward(module, query, key, value, *more, **options)
 
     return attention
 

@@ -79,7 +79,7 @@ def _masked(call: Call, x: Traced, mask: Mask) -> Traced:
 
 def step(call: Call) -> Any:
     """Converts an op on random numbers that are on their way to being a mask."""
-    left, right = getattr(call, "self", None), getattr(call, "other", None)
+    left, right = (vars(call).get(name, ...) for name in ("self", "other"))
     if call.op in ("add", "mul") and isinstance(right, Uniform | Mask):
         left, right = right, left
     require(isinstance(left, Uniform | Mask), OTHERWISE)
@@ -98,4 +98,4 @@ def step(call: Call) -> Any:
         case Mask(dims, uses, keep, height), "mul" | "div", float() if amount:
             return Mask(dims, uses, keep, height * amount if call.op == "mul" else height / amount)
     require(isinstance(left, Mask) and call.op == "mul", OTHERWISE)
-    return _masked(call, call.traced(right), left)  # type: ignore[arg-type]
+    return _masked(call, call.traced(right), left)

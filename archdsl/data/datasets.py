@@ -64,7 +64,8 @@ def _classes(dataset: Any, positions: Sequence[int]) -> tuple[np.ndarray, list[s
     if type(dataset) is Subset:
         return _classes(dataset.dataset, [int(dataset.indices[position]) for position in positions])
     if type(dataset) is ConcatDataset:
-        parts, names = _matched([_classes(part, range(len(part))) for part in dataset.datasets if len(part)])
+        joined: list[Any] = dataset.datasets
+        parts, names = _matched([_classes(part, range(len(part))) for part in joined if len(part)])
         return np.concatenate(parts)[np.asarray(positions)], names
     values = np.array(_targets(dataset, positions), dtype=np.float64)
     if values.size != len(positions):

@@ -76,12 +76,14 @@ def from_module(model: nn.Module, input: Sequence[int] | Mapping[str, Sequence[i
     # A trace holds sizes as numbers. Where the model takes other sizes and the spec doesn't follow, trace it again.
     others = other_sizes(model, shapes)
     differences = [comparison.difference_at(other) for other in others]
-    if any(differences):
+    if second := next((other for other, difference in zip(others, differences, strict=True) if difference), None):
         with suppress(ArchError):
-            again = _flow(model, next(other for other, odd in zip(others, differences, strict=True) if odd), rehearsal)
-            better = written(following := following_sizes(flow, again))
-            if better != spec and not (comparison := compared(better)).difference_at(shapes):
-                flow, spec, differences = following, better, [comparison.difference_at(other) for other in others]
+            following = following_sizes(flow, _flow(model, second, rehearsal))
+            if (better := written(following)) != spec:
+                # Two sizes may fit a formula by chance, so the formulas count only if they hold at every size.
+                comparison = compared(better)
+                if not any(map(comparison.difference_at, [*others, shapes])):
+                    return better.text
     if any(difference and not difference.startswith(FAILS) for difference in differences):
         spec = written(replace(flow, has_one_size=True))
         compared(spec)

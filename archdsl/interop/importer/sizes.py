@@ -13,8 +13,9 @@ from ...ops import OPS
 from .flow import Flow, Formula, Item
 from .running import Shapes, borrowed, example
 
-# Added to the first spatial axis and to the others. The last two are for models that need multiples of 32.
-GROWTH = ((5, 11), (5, 5), (32, 64), (32, 32))
+# Added to the first spatial axis and to the others, so that the two still differ after a stride of 32.
+# The later ones are for models that need multiples of 32, or squares.
+GROWTH = ((37, 75), (70, 36), (32, 64), (64, 32), (64, 128), (37, 37), (32, 32))
 PROBES = 2
 # TensorFlow's padding, which many ported models keep.
 SAME = """let margin(length, kernel, stride) = max(0, kernel - 1 - (length - 1) % stride)

@@ -96,6 +96,8 @@ def _attend(call: Call) -> Traced:
     bias, mask = call.attn_mask, call.node.kwargs.get("attn_mask", [*call.node.args[3:], None][0])
     if mask is not None and mask.meta["val"].dtype == torch.bool:
         bias = torch.where(bias, 0.0, -inf) if isinstance(bias, Tensor) else call.merge("where", bias, 0.0, -inf)
+    if isinstance(bias, Tensor) and not bias.any():
+        bias = None
     xs = call.aligned([call.query, call.key, call.value, *([] if bias is None else [bias])])
     xs[0].axis(-1), xs[0].axis(-2)
     query, key, value = (expanded(call, x, (*call.result[:-2], *x.dims[-2:])) for x in xs[:3])

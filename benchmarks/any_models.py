@@ -24,7 +24,16 @@ from archdsl.fastpath.verify import TOLERANCE
 
 TIMM = (
     *("resnet50d", "resnest14d", "res2net50_26w_4s", "seresnext26d_32x4d", "skresnet18", "ecaresnet26t", "resnetv2_50"),
-    *("nf_resnet26", "dm_nfnet_f0", "regnety_004", "repvgg_a0", "dla34", "dpn68", "hrnet_w18_small", "ese_vovnet19b_dw"),
+    *(
+        "nf_resnet26",
+        "dm_nfnet_f0",
+        "regnety_004",
+        "repvgg_a0",
+        "dla34",
+        "dpn68",
+        "hrnet_w18_small",
+        "ese_vovnet19b_dw",
+    ),
     *("cspdarknet53", "xception41", "inception_next_atto", "tf_efficientnet_b0", "efficientnetv2_rw_t", "mixnet_s"),
     *("mobilenetv4_conv_small", "ghostnet_100", "rexnet_100", "mobileone_s0", "convnextv2_atto", "poolformer_s12"),
     *("convmixer_1024_20_ks9_p14", "mixer_s32_224", "resmlp_12_224", "vit_tiny_patch16_224", "deit3_small_patch16_224"),
@@ -111,7 +120,12 @@ def never_pytorch(key: str, device: torch.device, trials: Callable[[], tuning.Tr
 
 
 @click.command()
-@click.argument("suites", nargs=-1, required=True, type=click.Choice(["torchvision", "segmentation", "timm", "transformers", "detection"]))
+@click.argument(
+    "suites",
+    nargs=-1,
+    required=True,
+    type=click.Choice(["torchvision", "segmentation", "timm", "transformers", "detection"]),
+)
 @click.option("--only", multiple=True, metavar="NAME")
 def main(suites: tuple[str, ...], only: tuple[str, ...]) -> None:
     warnings.simplefilter("ignore")

@@ -380,3 +380,10 @@ def test_processes_agree_on_the_first_choice_that_was_stored(tmp_path, monkeypat
 
     assert tuning.choose("key", cpu, raced) == "theirs"
     assert [choice for choice, _ in json.loads(file.read_text()).values()] == ["theirs"]
+
+
+def test_inputs_that_were_one_tensor_at_first_may_be_two_later(spec, always_fast):
+    fast, plain = pair(spec("network N(input = {'a': 3x4x4, 'b': 3x4x4}) { sub [@a -> conv(2, 1), @b -> conv(2, 1)] }"))
+    a, b = torch.randn(2, 2, 3, 4, 4)
+    for inputs in ((a, a), (a, b)):
+        assert gap([fast(*inputs)], [plain(*inputs)]) < 1e-5

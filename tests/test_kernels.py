@@ -58,6 +58,7 @@ PROBLEMS = {
     "depthwise": square(3, 70, 70, 13, 3, 1, 1, groups=70),
     "strided depthwise": square(2, 24, 24, 14, 5, 2, 2, groups=24),
     "dilated depthwise": square(2, 9, 9, 10, 3, 2, 1, 2, groups=9),
+    "padded depthwise": square(3, 5, 5, 4, 1, 1, 2, groups=5),
     "large depthwise": square(2, 20, 20, 5, 7, 1, 3, groups=20),
 }
 # Each direction forward, and backward with both gradients or that of the weights alone.
@@ -171,7 +172,7 @@ def test_kernels_for_aarch64_are_vectorised():
             "matmul": matmul.assembly(bf16=False),
             "winograd": tiles.spread_inputs.assembly(scheme=schemes.WINOGRAD_4),
             "depthwise": depthwise._line.assembly(columns=Columns(3, 1, 1, 8, True), has_target=True, has_other=True),
-            "formula": formulas._formula.assembly(steps=steps, ends=(("block", 4, None),), streams=False),
+            "formula": formulas._formula.assembly(steps=steps, ends=(("block", 4, None),)),
         }
     for name, assembly in routines.items():
         working = [loop for loop in innermost_loops(assembly) if re.search(r"\tf(ml[as]|mul|add|madd)\t", loop)]

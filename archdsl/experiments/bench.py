@@ -163,9 +163,10 @@ def measure_inference(found: Mapping[str, Contender], precision: str, report: Ca
     if inputs[0].is_cuda:
         seconds = race({**works, OURS: inference_step(found[OURS], precision, captures=True)}, inputs[0].device)
         return _figures(seconds, works, inputs[0])
+    plain = next(contender.module for name, contender in found.items() if name != OURS)
     live = works.pop(OURS)
     works = {OURS: partial(Snapshot(module, precision), *inputs), LIVE: live, **works}
-    others, problems = engines(found["eager"].module, inputs, precision)
+    others, problems = engines(plain, inputs, precision)
     for problem in problems:
         report(problem)
     return _figures(race({**works, **others}, inputs[0].device, rests=bool(others)), works, inputs[0])

@@ -13,7 +13,7 @@ from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.multiprocessing.reductions import StorageWeakRef
 
 from . import composites
-from .cpu.values import dense_strides, order_of
+from .cpu.values import lies_in, order_of
 from .graph import PINNED, SHAPE, argument, copied, followed_by, name_of
 
 EXAMPLE = "example_value"  # in a node's `meta`: Dynamo's stand-in for its tensor
@@ -150,12 +150,7 @@ def _order(node: fx.Node) -> tuple[int, ...] | None:
     shape, strides = (
         [n if isinstance(n, int) else n.node.hint for n in numbers] for numbers in (example.shape, example.stride())
     )
-    order = order_of(strides)
-    return (
-        order
-        if all(n == 1 or a == b for n, a, b in zip(shape, strides, dense_strides(shape, order), strict=True))
-        else None
-    )
+    return order_of(strides) if lies_in(shape, strides, order_of(strides)) else None
 
 
 def _remove_changes_in_place(graph: fx.Graph, module: fx.GraphModule) -> None:

@@ -103,7 +103,11 @@ class Runner:
                 name: tuning.with_backward(run, leaves)
                 for name, run in {PLAIN: plain, FAST: partial(timed[0], given)}.items()
             }
-            return {name: warm_replay(step, leaves[0]) for name, step in steps.items()} if self.replayed else steps
+            return (
+                {name: warm_replay(step, leaves[0]) for name, step in steps.items()}
+                if self.replayed and torch.is_grad_enabled()
+                else steps
+            )
 
         is_faster = tuning.choose(self._name(inputs, key[0]), device, trials) == FAST
         if timed or not is_faster:

@@ -66,21 +66,25 @@ def _entry(key: str, choice: str) -> list[object]:
 
 
 choices = cache(_stored)
+_used: set[str] = set()
 
 
 def snapshot(device: torch.device) -> dict[str, dict[str, str]]:
-    """The choices so far. They change the rounding, so a run that resumes exactly must `restore` them."""
-    return {_file(device).stem: choices(device)}
+    """The choices in use. They change the rounding, so a run that resumes exactly must `restore` them."""
+    return {_file(device).stem: {key: choice for key, choice in choices(device).items() if key in _used}}
 
 
 def restore(saved: dict[str, dict[str, str]], device: torch.device) -> None:
-    choices(device).update(saved.get(_file(device).stem, {}))
+    own = saved.get(_file(device).stem, {})
+    choices(device).update(own)
+    _used.update(own)
 
 
 def choose(key: str, device: torch.device, trials: Callable[[], Trials], margin: float = MARGIN) -> str:
     """The name of the fastest of `trials`, which are made and timed only if `key` is new on this hardware."""
     key = f"{key}, {torch.get_num_threads()} threads"
     known = choices(device)
+    _used.add(key)
     if key not in known:
         known |= _stored(device) | known  # another process may have timed it since
     if key not in known:
@@ -142,6 +146,6 @@ def with_backward(forward: Callable[[], Any], inputs: list[torch.Tensor]) -> Cal
         ends = [y for y in tree_leaves(forward()) if isinstance(y, torch.Tensor) and y.requires_grad]
         if wanted and ends:
             with torch.autocast(ends[0].device.type, enabled=False):
-                torch.autograd.grad(ends, wanted, [y.detach() for y in ends], allow_unused=True, retain_graph=True)
+                torch.autograd.grad(ends, wanted, [y.detach() for y in ends], allow_unused=True)
 
     return trial

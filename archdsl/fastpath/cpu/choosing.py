@@ -5,7 +5,7 @@ from math import log2, prod
 
 import torch
 
-from ...kernels.cpu import memory, registry, target
+from ...kernels.cpu import registry, target
 from ...kernels.cpu.ports import plain_sink, plain_source
 from ...kernels.cpu.program import Buffer, Extent, Program
 from ...kernels.cpu.registry import PYTORCH, Algorithm, Operands, Problem, Sweep
@@ -53,10 +53,9 @@ def trial(problem: Problem, algorithm: Algorithm, tensors: list[torch.Tensor]) -
         operands = operands._replace(other=plain_source(other), gradient=gradient)
     program = Program()
     algorithm(program, problem, operands)
-    (setup, forward, _), size = program.finish()
-    kept = memory.allocate(size)
-    setup(tensors, kept)
-    return lambda: forward(tensors, kept)
+    setup, forward, _ = program.finish()[0]
+    setup(tensors)
+    return lambda: forward(tensors)
 
 
 def samples(problem: Problem) -> list[torch.Tensor]:

@@ -100,7 +100,7 @@ def attend(tape: Tape, shape: attention.Heads, scale: float, operands: list[Piec
     every = [x for pieces in operands for x in tape.for_kernel(pieces)]
 
     def emit(program: Program, sources: list[Maps], sink: Maps, needed: set[Buffer]) -> None:
-        attention.attend(program.phase, shape, scale, sources, sink)
+        attention.attend(program.phase, shape, scale, sources, sink, dtype is torch.bfloat16)
 
     (y,), _ = tape.schedule.kernel(
         emit, operands, [(Extent(shape.images, shape.queries, shape.heads * shape.width), dtype)]

@@ -54,12 +54,14 @@ class _Partition:
         self.plan, self.pools, self.constants = Plan(graph), pools, constants
         self.values = dict(zip(self.plan.placeholders, inputs, strict=True))
         self.unread = {node: len(node.users) for node in graph.nodes}
+        self.results: set[fx.Node] = set()  # of earlier regions
         self.computed = self.crossed = 0
         self._open()
 
     def _open(self) -> None:
         self.trace = Trace(self.constants)
         self.nodes: dict[fx.Node, None] = {}
+        self.owners: dict[int, tuple[fx.Node, Tensor]] = {}  # by the id of the tensor
         self.memory: set[int] = set()  # of the tensors that it reads
 
     def add(self, node: fx.Node) -> None:
@@ -68,11 +70,8 @@ class _Partition:
             problem = self._lower(node, is_lazy)
             if problem is not None and (is_lazy or not self._can_run_first(node)):
                 self.close()
-                problem = (
-                    self._lower(node, is_lazy=False) and problem
-                    if node.target in RULES and RULES[node.target].opens
-                    else problem
-                )
+                if self._lower(node, is_lazy=False) is None:  # its operands are now there, in any layout
+                    problem = None
             if problem is not None:
                 self._run(step_for(node))
                 is_ours = node.target in (composites.in_order, composites.copy_in_order)
@@ -108,16 +107,20 @@ class _Partition:
     def _lower(self, node: fx.Node, is_lazy: bool) -> str | None:
         """None if the node has joined the open region, or else why it hasn't, where there is something to say."""
         rule = RULES.get(node.target)
-        if not rule or not (is_lazy or rule.opens):
+        if not rule or not (is_lazy or rule.opens or not self.results.isdisjoint(node.all_input_nodes)):
             return ""
         given = [self.values[each] for each in node.all_input_nodes]
         if node.meta.get(PINNED):
             return "memory that changes in place"
         if any(isinstance(each, Tensor) for x in given if isinstance(x, tuple | list) for each in _leaves(x)):
             return "a list of tensors"
-        arguments, named = arguments_of(node, self.values)
         if not self.nodes:
             self._open()  # in the modes that hold now
+        for each, x in zip(node.all_input_nodes, given, strict=True):
+            # Two nodes that are one tensor in this call may be two in the next.
+            if isinstance(x, Tensor) and self.owners.setdefault(id(x), (each, x))[0] is not each:
+                self.values[each] = x.view_as(x)
+        arguments, named = arguments_of(node, self.values)
         known = len(self.trace.inputs)
         try:
             self.values[node] = rule.lower(self.trace, *arguments, **named)
@@ -150,6 +153,7 @@ class _Partition:
             region = Region(self.trace, list(self.nodes), live, self.values, pool)
             self._run(Step(region, region.reads, []))
             self.plan.regions += 1
+            self.results.update(live)
             self.plan.algorithms += region.algorithms
             self.crossed += sum(math.prod(layout.shape) for layout in region.outputs)
             for node in (*self.nodes, *region.reads):

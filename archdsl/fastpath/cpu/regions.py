@@ -12,7 +12,7 @@ from ...kernels.cpu import memory
 from ...kernels.cpu.formulas import View
 from ...kernels.cpu.program import Buffer
 from ..graph import Values, arguments_of, call
-from .values import Shape, Trace, Value, dense_strides
+from .values import Shape, Trace, Value, dense_strides, lies_in, order_of, with_last
 
 
 class _Layout(NamedTuple):
@@ -20,14 +20,22 @@ class _Layout(NamedTuple):
     strides: Shape
     dtype: torch.dtype
 
+    @classmethod
+    def usual(cls, shape: Shape, strides: Shape, dtype: torch.dtype) -> "_Layout":
+        """The stride of an axis of length 1 means nothing, but an odd one misleads PyTorch's batch norm."""
+        for order in (range(len(shape)), with_last(1, len(shape))) if len(shape) > 1 else ():
+            if lies_in(shape, strides, order):
+                return cls(shape, dense_strides(shape, order), dtype)
+        return cls(shape, strides, dtype)
+
     def empty(self) -> Tensor:
         return torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device="cpu")
 
     def of(self, x: Tensor) -> Tensor:
         """`x` as a kernel may read it, which checks no bounds."""
-        if x.stride() == self.strides or all(
-            n == 1 or a == b for n, a, b in zip(x.shape, x.stride(), self.strides, strict=True)
-        ):
+        if x.shape != self.shape or not x.is_cpu:
+            raise RuntimeError(f"a tensor of shape {self.shape} has been replaced since the forward pass")
+        if x.stride() == self.strides or lies_in(self.shape, x.stride(), order_of(self.strides)):
             return x if x.dtype is self.dtype else self.empty().copy_(x)
         return self.empty().copy_(x)
 
@@ -52,7 +60,9 @@ class Region:
         self.written = {owners[key] for key in trace.written}
         self.inputs = [
             _Input(
-                owners[id(x)], _Layout(tuple(x.shape), dense_strides(x.shape, order), x.dtype), bool(leaf.depends_on)
+                owners[id(x)],
+                _Layout.usual(tuple(x.shape), dense_strides(x.shape, order), x.dtype),
+                bool(leaf.depends_on),
             )
             for x, order, leaf in trace.inputs.values()
         ]
@@ -60,16 +70,14 @@ class Region:
         self.checked = [each for each in self.inputs if each.node.op != "placeholder"]
         self.numbers = {node: values[node] for node in self.reads if isinstance(values[node], int | float)}
         results, self.structure = tree_flatten([values[node] for node in live])
-        self.outputs = [_Layout(y.shape, y.strides, y.dtype) for y in results]
+        self.outputs = [_Layout.usual(y.shape, y.strides, y.dtype) for y in results]
         self.depends_on = [_depends_on(y) for y in results]
         self.trains, self.is_mixed = any(self.depends_on), trace.is_mixed
         self.gradients = self._schedule(trace, results)
         (setup, self.forward, self.backward), self.kept_size = trace.tape.schedule.program().finish()
         self.saved = [index for index in self.backward.tensors if index < len(self.inputs)]
-        self.constants = None
-        if trace.constants:
-            self.constants = memory.allocate(self.kept_size)
-            setup([each.layout.of(values[each.node]) for each in self.inputs], self.constants)
+        if setup.steps:
+            setup([each.layout.of(values[each.node]) for each in self.inputs])
         self.used = [index for index in self.forward.tensors if index < len(self.inputs)]
 
     def _schedule(self, trace: Trace, results: list[Value]) -> list[int]:
@@ -101,7 +109,7 @@ class Region:
         if self.trains:
             outputs = _Fused.apply(self, {node: values[node] for node in self.reads}, *inputs)
         else:
-            outputs = self.run_forward(inputs, self.constants)[1]
+            outputs = self.run_forward(inputs, None)[1]
         values.update(zip(self.live, tree_unflatten(outputs, self.structure), strict=True))
 
     def _fits(self, values: Values) -> bool:

@@ -35,6 +35,11 @@ def dense_strides(shape: Sequence[int], order: Sequence[int]) -> Shape:
     return tuple(strides)
 
 
+def lies_in(shape: Sequence[int], strides: Sequence[int], order: Sequence[int]) -> bool:
+    """Whether a tensor is dense with its axes in `order`."""
+    return all(length == 1 or a == b for length, a, b in zip(shape, strides, dense_strides(shape, order), strict=True))
+
+
 def order_of(strides: Sequence[int]) -> Shape:
     return tuple(sorted(range(len(strides)), key=lambda axis: -strides[axis]))
 
@@ -73,8 +78,7 @@ class Value:
         return [kind if length > 1 else None for kind, length in zip(kinds, self.shape, strict=True)]
 
     def lies_in(self, order: Sequence[int]) -> bool:
-        expected = dense_strides(self.shape, order)
-        return all(length == 1 or a == b for length, a, b in zip(self.shape, self.strides, expected, strict=True))
+        return lies_in(self.shape, self.strides, order)
 
     def with_pieces(self, pieces: Sequence[Expression]) -> "Value":
         return replace(self, pieces=tuple(pieces))
@@ -110,6 +114,7 @@ class Trace:
         key = id(tensor), tuple(order), extent
         if key not in self.inputs:
             buffer = Buffer(extent, tensor.dtype, len(self.inputs), id(tensor) in self.constants)
+            buffer.identity = key if buffer.is_constant else None
             leaf = self.tape.schedule.leaf(View(buffer), extent)
             leaf.depends_on = 1 << len(self.inputs) if self.tape.trains and tensor.requires_grad else 0
             self.inputs[key] = Input(tensor, tuple(order), leaf)
@@ -125,6 +130,13 @@ class Trace:
         lengths = [x.shape[each] for each in order]
         extent = Extent(prod(lengths[:-1][:1]), prod(lengths[1:-1]), lengths[-1])
         return shaped([self.leaf(x, order, extent)], x.shape, order, x.dtype)
+
+    def as_it_lies(self, x: Any) -> Value:
+        """A value, or a tensor with its channels along the axis that is innermost in memory."""
+        require(isinstance(x, Value) or (isinstance(x, Tensor) and x.ndim), "this input")
+        if isinstance(x, Value):
+            return x
+        return self.rows(x, 1 if x.ndim == 4 and x.is_contiguous(memory_format=torch.channels_last) else -1)
 
     def maps(self, x: Any, rank: int = 4) -> Value:
         """Channels-last images."""

@@ -10,7 +10,7 @@ from . import prefetch, weights
 from .elementary import bounded_exp
 from .formulas import Block
 from .jit import Code, Count, Kernel, Real, Worker, float_bits
-from .matmul import Product, matmul
+from .matmul import Product, matmul, pair_columns, pair_rows
 from .ports import Maps, Port, opened, pitch_for
 from .program import Phase, Scratch, workers_for
 from .rows import largest_of
@@ -47,6 +47,8 @@ class _Memory(NamedTuple):
     d_v: Count
     k_turned: Count
     v_turned: Count
+    rounded_a: Count
+    rounded_b: Count
 
 
 class _Job(NamedTuple):
@@ -94,7 +96,7 @@ def _softmax_backward(job: _Job, p: Pointer, d_p: Pointer) -> None:
 
 
 @Kernel
-def _attend(job: _Job, worker: Worker, *, backward: bool) -> None:
+def _attend(job: _Job, worker: Worker, *, backward: bool, bf16: bool) -> None:
     images, heads, queries, keys, width = job.shape
     at = _Memory(*(worker.scratch + offset for offset in job.memory))
     q, out, d_out, k, v, d_k, d_v = (
@@ -104,6 +106,14 @@ def _attend(job: _Job, worker: Worker, *, backward: bool) -> None:
     queue = prefetch.new_queue(at.queue)
 
     def multiply(a: _Matrix, b: _Matrix, c: _Matrix, rows: Any, depth: Any, columns: Any, adds: Any = 0) -> None:
+        if bf16:
+            left, right = at.rounded_a, at.rounded_b
+            pair_rows(b.values, b.row_step, depth, columns, right, b.row_step)
+            if isinstance(a.row_step, int):  # transposed, so its depth runs down its rows
+                pair_rows(a.values, a.column_step, depth, rows, left, a.column_step)
+            else:
+                pair_columns(a.values, a.row_step, rows, depth, left, a.row_step)
+            a, b, depth = a._replace(values=left), b._replace(values=right), parts(depth, 2)
         job.multiply(
             Product(*a, b.values, b.row_step, c.values, c.row_step, rows, columns, depth, adds, queue, c.values)
         )
@@ -145,28 +155,32 @@ def _attend(job: _Job, worker: Worker, *, backward: bool) -> None:
             move(job.sink, d_v, image * keys, keys, 2)
 
 
-def attend(phase: Phase, shape: Heads, scale: float, sources: list[Maps], sink: Maps) -> None:
+def attend(phase: Phase, shape: Heads, scale: float, sources: list[Maps], sink: Maps, bf16: bool) -> None:
     """The sources are Q, K and V, and for the backward pass dO. `scale` must be positive."""
     pitch, score_pitch, scratch = pitch_for(shape.width), pitch_for(shape.keys), Scratch()
     turned_size = (shape.width + current().lanes) * score_pitch
+    bf16 = bf16 and current().bf16_dot
+    rounded_size = max(QUERIES_AT_ONCE * max(pitch, score_pitch), shape.keys * pitch, turned_size) if bf16 else 0
     sizes = [prefetch.QUEUE_FLOATS, turned_size, *[QUERIES_AT_ONCE * pitch] * 3, *[QUERIES_AT_ONCE * score_pitch] * 2]
-    memory = _Memory(*map(scratch.take, [*sizes, *[shape.keys * pitch] * 4, turned_size, turned_size]))
+    memory = _Memory(
+        *map(scratch.take, [*sizes, *[shape.keys * pitch] * 4, turned_size, turned_size, rounded_size, rounded_size])
+    )
     items = shape.images * shape.heads
     workers = workers_for(items * shape.queries * shape.keys, items)
     with opened(phase, sink, workers) as ports:
-        q, k, v, d_out = (ports.port(maps, streams=True) for maps in [*sources, None][:4])
+        q, k, v, d_out = (ports.port(maps) for maps in [*sources, None][:4])
         job = _Job(
             shape=shape,
             q=q,
             k=k,
             v=v,
             d_out=d_out,
-            sink=ports.port(sink, streams=True),
-            multiply=matmul(bf16=False),
+            sink=ports.port(sink),
+            multiply=matmul(bf16=bf16),
             pack=weights.pack(innermost=weights.Innermost.TAPS_THEN_SOURCES, scheme=None),
             scale=float_bits(scale),
             pitch=pitch,
             score_pitch=score_pitch,
             memory=memory,
         )
-        phase.launch(_attend(backward=len(sources) == 4), job, workers, scratch)
+        phase.launch(_attend(backward=len(sources) == 4, bf16=bf16), job, workers, scratch)

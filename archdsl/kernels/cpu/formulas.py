@@ -85,7 +85,7 @@ class Compiled(NamedTuple):
     streams: list[View]  # all that it reads or writes for each row
 
 
-def compiled(extent: Extent, outputs: list[Output], sums: list[tuple[Within, int]], streams: bool = False) -> Compiled:
+def compiled(extent: Extent, outputs: list[Output], sums: list[tuple[Within, int]]) -> Compiled:
     """`sums` has, for each output that is one, the first worker's place and the step to the next worker's."""
     numbers: dict[Term, int] = {}
     steps: list[tuple[Any, ...]] = []
@@ -123,7 +123,7 @@ def compiled(extent: Extent, outputs: list[Output], sums: list[tuple[Within, int
             parameters.extend((*next(remaining), sums_extent(Output(kind, RESULT, view), extent.channels).channels))
             detail = view.buffer.extent.images > 1
         ends.append((kind, term, detail))
-    return Compiled(_formula(steps=tuple(steps), ends=tuple(ends), streams=streams), parameters, touched)
+    return Compiled(_formula(steps=tuple(steps), ends=tuple(ends)), parameters, touched)
 
 
 class _Place(NamedTuple):
@@ -132,10 +132,10 @@ class _Place(NamedTuple):
 
 
 @Routine
-def _formula(parameters: Words, worker: Count, block: Block, *, steps: Any, ends: Any, streams: bool) -> None:
+def _formula(parameters: Words, worker: Count, block: Block, *, steps: Any, ends: Any) -> None:
     """Walks down a few rows for each vector of channels, so that coefficients and sums stay in registers.
 
-    With `streams` there is no kernel around it to prefetch, so it does that itself.
+    The CPU's own prefetcher can't follow that order, so each row prefetches one further down.
     """
     cursor = iter(range(2**16))
 
@@ -158,13 +158,18 @@ def _formula(parameters: Words, worker: Count, block: Block, *, steps: Any, ends
     by_image = any(op == "load" and detail[0] == IMAGE for op, _, detail in steps)
     by_image |= any(kind == "sum" and detail for kind, _, detail in ends)
 
+    streams = [
+        sources[index]
+        for index, (op, _, detail) in enumerate(steps)
+        if op == "load" and detail[0] == ROW and not detail[2]
+    ]
+    streams += [targets[index] for index, (kind, _, _) in enumerate(ends) if kind == "store"]
+
     def fetch(index: int, row: Any, channel: Int, mask: Condition | None) -> Vector:
         values, pitch = sources[index]
-        changes, _, is_scalar = steps[index][2]
+        is_scalar = steps[index][2][2]
         if is_scalar:
             return values[row * pitch]
-        if streams and changes == ROW:
-            values.prefetch((row + 2 * rows_at_once) * pitch + channel)
         return values.load(row * pitch + channel, mask)
 
     def walk(first_row: Int, rows: Int, image: Any, scratch: Pointer, offset: Int, mask: Condition | None) -> None:
@@ -181,6 +186,8 @@ def _formula(parameters: Words, worker: Count, block: Block, *, steps: Any, ends
         }
         for i in loop(rows):
             row, cell = first_row + i * block.row_step, scratch + (i * block.pitch + offset)
+            for memory, pitch in streams:
+                memory.prefetch((row + 2 * rows_at_once * block.row_step) * pitch + channel, nearest=True)
             values: list[Vector] = []
             for index, (op, operands, detail) in enumerate(steps):
                 if op == "load":
@@ -196,8 +203,6 @@ def _formula(parameters: Words, worker: Count, block: Block, *, steps: Any, ends
                     cell.store(0, only(mask, values[term]))
                 elif kind == "store":
                     out, pitch = targets[index]
-                    if streams:
-                        out.prefetch((row + 2 * rows_at_once) * pitch + channel)
                     out.store(row * pitch + channel, values[term], mask)
                 elif kind == "sum":
                     totals[index][0].add(values[term])

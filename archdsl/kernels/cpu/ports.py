@@ -18,6 +18,8 @@ from .scalars import Variable, blocks, choose, least, loop, most, when
 from .target import current, in_vectors
 from .vectors import Pointer, at_least, each_vector, splat
 
+IN_CACHE = 2**22  # bytes; maps so small are still there from the kernel before, and need no prefetching
+
 
 class Formula(NamedTuple):
     extent: Extent
@@ -121,21 +123,20 @@ class Ports:
         self.partial = Buffer(Extent(1, workers, self.each), torch.float64)
         self._compiled: dict[int, list[tuple[formulas.Compiled, int, int]]] = {}
 
-    def _pieces(self, maps: Maps, streams: bool = False) -> list[tuple[formulas.Compiled, int, int]]:
+    def _pieces(self, maps: Maps) -> list[tuple[formulas.Compiled, int, int]]:
         if id(maps) not in self._compiled:
             pieces, start = [], 0
             for extent, outputs in maps:
                 summed = [output.view.buffer for output in outputs if output.view and output.kind != "store"]
                 sums = [(Within(self.partial, self.sums[buffer][2]), self.each) for buffer in summed]
                 if outputs:
-                    pieces.append((formulas.compiled(extent, outputs, sums, streams), start, start + extent.channels))
+                    pieces.append((formulas.compiled(extent, outputs, sums), start, start + extent.channels))
                 start += extent.channels
             self._compiled[id(maps)] = pieces
         return self._compiled[id(maps)]
 
-    def port(self, maps: Maps | None, streams: bool = False) -> Port:
-        """With `streams`, the formulas prefetch the rows that follow those that they are given."""
-        pieces = self._pieces(maps, streams) if maps else []
+    def port(self, maps: Maps | None) -> Port:
+        pieces = self._pieces(maps) if maps else []
         return Port([_Piece(own.code, own.parameters, start, stop) for own, start, stop in pieces], len(pieces))
 
     def streams(self, *several: Maps | None) -> Streams:
@@ -147,9 +148,10 @@ class Ports:
         }
         streams = []
         for (buffer, first, _), start, stop in found:
-            size = buffer.dtype.itemsize
-            streams.append(_Stream(Within(buffer, first), size * buffer.extent.channels, size, start, stop))
-        return Streams(streams, len(streams), _want())
+            element = buffer.dtype.itemsize
+            streams.append(_Stream(Within(buffer, first), element * buffer.extent.channels, element, start, stop))
+        size = sum(view.buffer.size for view, _, _ in found)
+        return Streams(streams, len(streams) if size > IN_CACHE else 0, _want())
 
 
 @contextmanager
@@ -255,8 +257,5 @@ def run_pass(phase: Phase, source: Maps | None, sink: Maps) -> None:
     rows_at_once = max(8, 4096 // channels // 8 * 8) if source else rows
     scratch.take(rows_at_once * pitch_for(channels) if source else 0)
     with opened(phase, sink, workers) as ports:
-        streams = rows * channels >= 2**16
-        job = _Pass(
-            ports.port(source, streams), ports.port(sink, streams), rows, channels, rows_at_once, pitch_for(channels)
-        )
+        job = _Pass(ports.port(source), ports.port(sink), rows, channels, rows_at_once, pitch_for(channels))
         phase.launch(_pass(), job, workers, scratch)

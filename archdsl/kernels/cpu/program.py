@@ -1,9 +1,10 @@
 """A list of launches over buffers, with the memory of those buffers planned once.
 
-A program has phases, such as a forward and a backward pass. A buffer that two phases use lies in the *kept* block. One
-that a single phase uses shares the workspace with all the others whose lives don't overlap its own.
+A buffer that both the forward and the backward pass use lies in the *kept* block. One that a single pass uses shares
+the workspace with all the others whose lives don't overlap its own. A constant has memory of its own.
 """
 
+import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from math import prod
@@ -16,12 +17,13 @@ from torch import Tensor
 from . import memory, threads
 from .jit import flattened, size_of
 from .scalars import parts
-from .target import in_vectors
+from .target import current, in_vectors
 from .threads import Launch
 from .vectors import LINE
 
 # Below this many values for each, waking other workers costs more than it saves.
 WORTH_SHARING = 4096
+CACHES = 48 * 2**20  # bytes, roughly
 # What an address is relative to. The caller's tensors follow.
 TABLE, KEPT, WORKSPACE, FIRST_TENSOR = range(4)
 
@@ -44,6 +46,7 @@ class Buffer:
     dtype: torch.dtype = torch.float32
     tensor: int | None = None  # which of the caller's tensors it is, if any
     is_constant: bool = False  # the same in every call, so what follows from it alone is computed once
+    identity: object = None  # constant buffers with the same one have the same values, in any program
     may_replace: list["Buffer"] = field(default_factory=list)  # those that it can overwrite value by value
 
     @property
@@ -51,8 +54,14 @@ class Buffer:
         return prod(self.extent) * self.dtype.itemsize
 
 
-def floats(count: int, is_constant: bool = False) -> Buffer:
-    return Buffer(Extent(1, 1, count), is_constant=is_constant)
+def floats(count: int) -> Buffer:
+    return Buffer(Extent(1, 1, count))
+
+
+def derived(source: Buffer, count: int, how: object) -> Buffer:
+    """For floats that follow from `source` alone, in a way that `how` tells from any other."""
+    identity = None if source.identity is None else (source.identity, how, count, current())
+    return Buffer(Extent(1, 1, count), is_constant=source.is_constant, identity=identity)
 
 
 @dataclass(frozen=True)
@@ -87,8 +96,13 @@ class _Step(NamedTuple):
     buffers: Sequence[Buffer | None]
 
 
+# So that a snapshot's plans for several sizes share its packed weights.
+_constants: "weakref.WeakValueDictionary[object, Tensor]" = weakref.WeakValueDictionary()
+
+
 class Phase:
     def __init__(self) -> None:
+        self.constants: list[Tensor] = []  # whose addresses are among the words
         self.words: list[int] = []
         self.addresses: list[tuple[int, Buffer | None]] = []  # the words that are offsets into a buffer, or the table
         self.steps: list[list[Launch] | _Step] = []
@@ -117,6 +131,13 @@ class Phase:
     def _use(self, buffer: Buffer) -> None:
         self.lives.setdefault(buffer, [self.stage, self.stage])[1] = self.stage
 
+    def _memory_of(self, constant: Buffer) -> Tensor:
+        key = constant if constant.identity is None else constant.identity
+        if (block := _constants.get(key)) is None:
+            block = _constants[key] = memory.allocate(_padded(constant.size))
+        self.constants.append(block)
+        return block
+
     def _encode(self, job: Sequence[Any]) -> int:
         values = list(flattened(tuple(job)))
         start = len(self.words)
@@ -128,8 +149,11 @@ class Phase:
             elif isinstance(value, Buffer | Within):
                 buffer, offset = (value, 0) if isinstance(value, Buffer) else (value.buffer, value.offset)
                 self.words[position] = offset * buffer.dtype.itemsize
-                self.addresses.append((position, buffer))
-                self._use(buffer)
+                if buffer.is_constant and buffer.tensor is None:
+                    self.words[position] += self._memory_of(buffer).data_ptr()
+                else:
+                    self.addresses.append((position, buffer))
+                    self._use(buffer)
             elif value is not None:
                 self.words[position] = value
         return 8 * start
@@ -141,7 +165,28 @@ def _padded(size: int) -> int:
 
 
 def _plan(lives: dict[Buffer, list[int]]) -> tuple[dict[Buffer, int], int]:
-    """Each buffer's offset, at the first gap that fits it, and the size of all."""
+    """Each buffer's offset, and the size of all.
+
+    A buffer that fits in the caches shares memory only with others of its own size. Workers then cut it up as they
+    did the last one, and don't have to take its lines from each other.
+    """
+    groups: dict[object, dict[Buffer, list[int]]] = {}
+    room = CACHES
+    for buffer in sorted(lives, key=lambda buffer: buffer.size):
+        if buffer.size not in groups and 2 * buffer.size < room:
+            groups[buffer.size], room = {}, room - 2 * buffer.size
+    for buffer, life in lives.items():
+        groups.setdefault(buffer.size if buffer.size in groups else None, {})[buffer] = life
+    offsets: dict[Buffer, int] = {}
+    size = 0
+    for group in groups.values():
+        own, length = _first_fit(group)
+        offsets |= {buffer: size + offset for buffer, offset in own.items()}
+        size += length
+    return offsets, size
+
+
+def _first_fit(lives: dict[Buffer, list[int]]) -> tuple[dict[Buffer, int], int]:
     offsets: dict[Buffer, int] = {}
     alive: list[Buffer] = []
     size = 0
@@ -175,7 +220,7 @@ class Runnable:
             buffer: (FIRST_TENSOR + buffer.tensor, 0) for buffer in phase.lives if buffer.tensor is not None
         }
         self.tensors = sorted({buffer.tensor for buffer in phase.lives if buffer.tensor is not None})
-        self.scratch_each, self.threads = phase.scratch, 1
+        self.constants, self.scratch_each, self.threads = phase.constants, phase.scratch, 1
         self.steps: list[tuple[int, int] | _Step] = []
         for step in phase.steps:
             self.steps.append(step if isinstance(step, _Step) else self._listed(phase, step))

@@ -85,9 +85,9 @@ def _launch(
     _, other_at = (scratch.take(rows_at_once * pitch_for(channels)) for _ in range(2))
     with opened(phase, sink, workers) as ports:
         job = _Job(
-            source=ports.port(source, streams=True),
-            other=ports.port(other, streams=True),
-            sink=ports.port(sink, streams=True),
+            source=ports.port(source),
+            other=ports.port(other),
+            sink=ports.port(sink),
             for_each_row=each,
             rows=rows,
             channels=channels,

@@ -108,7 +108,7 @@ def _slide(job: _Job, worker: Worker, *, transposed: bool, fill: float) -> None:
             top, bottom = row * job.stride - job.padding, row * job.stride - job.padding + extent
         origin = image * job.source_height
         start, stop = most(origin + most(top, 0), fresh.get()), origin + least(bottom, job.source_height)
-        fresh.set(most(start, stop))
+        fresh.set(most(fresh.get(), stop))
         queue = prefetch.new_queue(worker.scratch + job.queue)
         ahead = choose(stop > start, job.source_width * (1 if transposed else job.stride), 0)
         job.inputs.want(queue, fresh.get() * job.source_width, ahead)

@@ -297,3 +297,7 @@ class Pointer(Value):
         address = writing.builder.bitcast((self + offset).value, BYTE.as_pointer())
         reading, data = INT32(0), INT32(1)
         intrinsic("prefetch.p0", ir.VoidType(), address, reading, INT32(3 if nearest else 2), data)
+
+
+def either_pointer(condition: Condition, yes: Pointer, no: Pointer) -> Pointer:
+    return Pointer(writing.builder.select(condition.value, yes.value, no.value), yes.dtype)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ....kernels.cpu.activations import ACTIVATIONS
 from ... import composites
-from ..expressions import Expression, constant
+from ..expressions import constant
 from ..values import Trace, Value, extent_within, require, shaped
 from .table import rule
 
@@ -25,8 +25,9 @@ def activate(name: str, trace: Trace, input: Any, *given: Any, inplace: bool = F
     defaults = ACTIVATIONS[name].settings
     settings = {**defaults, **dict(zip(defaults, given, strict=False)), **named}
     is_known = len(settings) == len(defaults) and all(is_number(x) or type(x) is str for x in settings.values())
-    require(isinstance(input, Value) and is_known and not (inplace or any(given[len(defaults) :])), "these settings")
-    return input.with_pieces([trace.tape.apply(name, x, *settings.values()) for x in input.pieces])
+    require(is_known and not (inplace or any(given[len(defaults) :])), "these settings")
+    x = trace.as_it_lies(input)
+    return x.with_pieces([trace.tape.apply(name, piece, *settings.values()) for piece in x.pieces])
 
 
 for _name in ACTIVATIONS:
@@ -37,6 +38,7 @@ for _name, _exponent in {"sqrt": 0.5, "rsqrt": -0.5, "square": 2, "reciprocal": 
 
 @rule("clamp", "clip")
 def clamp(trace: Trace, input: Any, min: Any = None, max: Any = None) -> Value:
+    require(min is not None or max is not None, "these settings")
     x = input if min is None else activate("clamp_min", trace, input, min)
     if max is None:
         return x
@@ -53,8 +55,11 @@ def binary(op: str, trace: Trace, input: Any, other: Any) -> Value:
     require(all(own in (1, length) for each in shapes for own, length in zip(each, shape, strict=True)), "these shapes")
     whole = sorted((x for x in tensors if tuple(x.shape) == shape), key=lambda x: isinstance(x, Tensor))
     require(whole, "operands that are both broadcast")
-    leader = whole[0] if isinstance(whole[0], Value) else trace.rows(whole[0], 1 if rank == 4 else -1)
-    sides = [[constant(x)] if is_number(x) else trace.beside(x, leader) for x in (input, other)]
+    leader = trace.as_it_lies(whole[0])
+    sides = [
+        [constant(x)] if is_number(x) else leader.pieces if x is whole[0] else trace.beside(x, leader)
+        for x in (input, other)
+    ]
     like = max((side for side in sides if sum(x.channels for x in side) == leader.extent.channels), key=len)
     # A tensor without axes counts as a number, which leaves the other's type as it is.
     dtype = reduce(torch.promote_types, [x.dtype for x in tensors if x.ndim == 0 == rank or x.ndim])
@@ -88,19 +93,22 @@ def prelu(trace: Trace, input: Any, weight: Any) -> Value:
     return replace(x, pieces=tuple(pieces), dtype=trace.product_type(x))
 
 
+@rule("addcmul")
+def addcmul(trace: Trace, input: Any, tensor1: Any, tensor2: Any) -> Value:
+    return binary("add", trace, input, binary("mul", trace, tensor1, tensor2))
+
+
 @rule("expand_as")
 def expand_as(trace: Trace, input: Any, other: Any) -> Value:
-    require(isinstance(input, Value) and isinstance(other, Value), "these operands")
-    return replace(binary("mul", trace, input, other.with_pieces(_ones(trace, other))), dtype=input.dtype)
-
-
-def _ones(trace: Trace, like: Value) -> list[Expression]:
-    return [trace.tape.widened(1, x.extent) for x in like.pieces]
+    like = trace.as_it_lies(other)
+    ones = like.with_pieces([trace.tape.widened(1, x.extent) for x in like.pieces])
+    return replace(binary("mul", trace, input, ones), dtype=input.dtype)
 
 
 @rule("sum")
 def total(trace: Trace, input: Any, dim: Any = None, keepdim: bool = False) -> Value:
-    require(isinstance(input, Value) and dim not in (None, (), []), "a sum of everything")
+    require(dim not in (None, (), []), "a sum of everything")
+    input = trace.as_it_lies(input)
     given = [dim] if isinstance(dim, int) else dim
     require(all(type(axis) is int and -input.ndim <= axis < input.ndim for axis in given), "these axes")
     axes = {axis % input.ndim for axis in given}

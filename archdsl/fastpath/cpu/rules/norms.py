@@ -1,5 +1,6 @@
 """Batch, group and layer norms."""
 
+from functools import reduce
 from typing import Any
 
 import torch
@@ -49,6 +50,7 @@ def batch_norm(
     momentum: Any = 0.1,
     eps: Any = 1e-5,
 ) -> Value:
+    require(isinstance(input, Value) or input.ndim != 3 or len(input) > 1, "standardised weights")
     x, tape = trace.rows(input, 1), trace.tape
     running = [tensor for tensor in (running_mean, running_var) if tensor is not None]
     require(len(running) == 2 or (training and not running), "missing statistics")
@@ -85,6 +87,9 @@ def group_norm(
 
     def group_means(pieces: list[Expression]) -> list[Expression]:
         sums = [tape.total(each, Extent(images, 1, each.channels)) for each in pieces]
+        if num_groups == 1:
+            whole = reduce(tape.add, (tape.total(each, Extent(images, 1, 1)) for each in sums))
+            return [tape.mul(whole, 1 / (width * pixels))] * len(pieces)
         return trace.cut_like(
             [layers.convolve(tape, problem, sums, equal, Extent(images, 1, channels), trace.algorithms)], pieces
         )

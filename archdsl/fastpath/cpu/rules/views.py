@@ -21,9 +21,9 @@ VIEWS = (
 
 def view(name: str, trace: Trace, input: Any, *arguments: Any, **named: Any) -> Any:
     """PyTorch works out the strides, on a stand-in whose memory is never touched."""
-    if isinstance(input, tuple | list):
+    if isinstance(input, tuple) and all(isinstance(each, Value) for each in input):
         return input[arguments[0]]
-    require(isinstance(input, Value), "this input")
+    require(isinstance(input, Value), "")
     index = arguments[0] if arguments and isinstance(arguments[0], tuple) else arguments
     require(not any(isinstance(each, Value | Tensor | torch.dtype) for each in index), "an index of tensors")
     memory = torch.empty(prod(input.shape), dtype=torch.uint8, device="cpu")
@@ -50,7 +50,8 @@ def _channels_of(trace: Trace, whole: Value, part: Tensor) -> Value:
         if part.shape[axis] > 1:
             step = extent.channels if step == channels else step
             require(part.stride(axis) == step, "a part of the rows")
-            step *= part.shape[axis]
+            inner, step = step, step * part.shape[axis]
+            require(channels == extent.channels or not inner < channels < step, "a part of the rows")
     return shaped(trace.tape.cut(whole.pieces, start, channels), part.shape, order, whole.dtype)
 
 
@@ -60,12 +61,14 @@ rule(operator.getitem)(partial(view, "__getitem__"))
 
 
 @rule("contiguous", "clone")
-def same(trace: Trace, input: Value, memory_format: Any = None) -> Value:
+def same(trace: Trace, input: Any, memory_format: Any = None) -> Value:
+    require(isinstance(input, Value), "")
     return input
 
 
 @rule(F.dropout, F.dropout2d)
-def dropout(trace: Trace, input: Value, p: float = 0.5, training: bool = True, inplace: bool = False) -> Value:
+def dropout(trace: Trace, input: Any, p: float = 0.5, training: bool = True, inplace: bool = False) -> Value:
+    require(isinstance(input, Value), "")
     require(p == 0 or not training, "random numbers")
     return input
 
@@ -73,7 +76,8 @@ def dropout(trace: Trace, input: Value, p: float = 0.5, training: bool = True, i
 @rule("to", "type_as", "type")
 def cast(trace: Trace, input: Any, dtype: Any) -> Value:
     dtype = dtype.dtype if isinstance(dtype, Value) else dtype
-    require(isinstance(input, Value) and dtype in (torch.float32, torch.bfloat16), "this type")
+    require(isinstance(input, Value), "")
+    require(dtype in (torch.float32, torch.bfloat16), "this type")
     # Rounding that a model asks for outside autocast may be the point.
     require(trace.is_mixed or dtype in (input.dtype, torch.float32), "rounding")
     return replace(input, dtype=dtype)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 from ..jit import Count, Floats, Kernel, Routine, Worker
 from ..ports import clear, opened
 from ..prefetch import Fetcher
-from ..program import Program, floats
+from ..program import Program, derived, floats
 from ..registry import Algorithm, Operands, Problem, implementation
 from ..scalars import Int, Variable, loop, parts
 from ..sliding import Columns, Line, Slide, can_slide, pitch, slab_width, slide
@@ -96,7 +96,7 @@ def convolve(program: Program, problem: Problem, operands: Operands) -> None:
     phase, channels = program.phase, problem.inputs
     shape = Slide(problem.images, channels, problem.down, problem.across, problem.transposed)
     size = parts(channels, slab_width()) * slab_width() * problem.taps
-    weights = floats(size, operands.weights.is_constant) if operands.target else None
+    weights = derived(operands.weights, size, "slabs") if operands.target else None
     sums = floats(shape.workers * size) if operands.other else None
     if weights:
         program.phase_for(weights).launch(

@@ -4,16 +4,16 @@ Its transpose is a convolution too, once for each remainder of the position by t
 """
 
 from functools import partial
-from itertools import product as pairs_of
+from itertools import product
 from math import gcd
 from typing import NamedTuple
 
 import torch
 
-from .. import product, tiles
+from .. import tiles
+from ..blocking import Blocking, Geometry, geometry_of, layout_of, multiply
 from ..jit import Code, Count, Kernel, Worker
 from ..ports import Port, clear, opened
-from ..product import Blocking
 from ..program import Program, Scratch, workers_for
 from ..registry import Algorithm, Operands, Problem, Sweep, implementation
 from ..scalars import blocks, parts
@@ -82,8 +82,8 @@ def convolve(by_tiles: bool, program: Program, problem: Problem, operands: Opera
     ):
         rows = problem.extents[0].rows  # every pixel is on its own, so all are one long row
         problem = problem._replace(images=1, down=Sweep(1, 1), across=Sweep(rows, rows))
-    split, layout = _transposed if problem.transposed else _forward, product.layout_of(problem)
-    both = list(pairs_of(split(problem.down), split(problem.across)))
+    split, layout = _transposed if problem.transposed else _forward, layout_of(problem)
+    both = list(product(split(problem.down), split(problem.across)))
     live = [(down, across) for down, across in both if down.source.taps and across.source.taps]
     adds = len(live) != 1 or live[0][0].source.taps * live[0][1].source.taps < problem.taps
     if adds and operands.gradient:
@@ -98,14 +98,14 @@ def convolve(by_tiles: bool, program: Program, problem: Problem, operands: Opera
                 columns=across.source.taps,
                 column_step=across.tap_step,
             )
-            geometry = product.geometry_of(problem, source, target, used)
+            geometry = geometry_of(problem, source, target, used)
             if (down, across) in live:
-                product.multiply(program, ports, geometry, _blocking(geometry, by_tiles, problem), operands, adds)
+                multiply(program, ports, geometry, _blocking(geometry, by_tiles, problem), operands, adds)
             elif operands.target:
                 scratch = Scratch()
                 scratch.take(geometry.targets + current().lanes)
                 job = _Zeros(
-                    ports.port(operands.target, streams=True),
+                    ports.port(operands.target),
                     tiles.move_pixels(),
                     target,
                     geometry.tiles,
@@ -114,7 +114,7 @@ def convolve(by_tiles: bool, program: Program, problem: Problem, operands: Opera
                 program.phase.launch(_write_zeros(), job, ports.workers, scratch)
 
 
-def _blocking(geometry: product.Geometry, by_tiles: bool, problem: Problem) -> Blocking:
+def _blocking(geometry: Geometry, by_tiles: bool, problem: Problem) -> Blocking:
     bf16, lanes = problem.bf16 and current().bf16_dot, current().lanes
     taps = geometry.layout.rows * geometry.layout.columns
     chunk = max(lanes, DEPTH * (2 if bf16 else 1) // taps // lanes * lanes)

@@ -5,7 +5,7 @@ from math import prod
 from typing import NamedTuple
 
 from ..jit import Count, Floats, Kernel, Worker
-from ..program import Program, floats, workers_for
+from ..program import Program, derived, floats, workers_for
 from ..registry import PYTORCH, Algorithm, Operands, Problem, candidates, implementation
 from ..scalars import loop
 from ..target import current
@@ -36,7 +36,7 @@ def convolve(merged: int, algorithm: Algorithm, program: Program, problem: Probl
     size, runs_each = prod(problem.weight_shape), problem.taps if problem.channels_last else 1
     runs = problem.outputs * runs_each
     sizes, workers = (runs, size // runs, runs // problem.groups, merged), workers_for(size * merged)
-    weights = floats(size * merged, operands.weights.is_constant)
+    weights = derived(operands.weights, size * merged, sizes)
     gradient = floats(size * merged) if operands.gradient else None
     program.phase_for(weights).launch(_copy(widens=True), _Job(operands.weights, weights, *sizes), workers)
     algorithm(

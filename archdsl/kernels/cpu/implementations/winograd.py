@@ -4,9 +4,8 @@ from functools import partial
 
 import torch
 
-from .. import product
+from ..blocking import Blocking, geometry_of, layout_of, multiply
 from ..ports import opened
-from ..product import Blocking
 from ..program import Program, workers_for
 from ..registry import Algorithm, Operands, Problem, Sweep, implementation
 from ..scalars import parts
@@ -29,12 +28,12 @@ def _axes(sweep: Sweep, scheme: Scheme, transposed: bool) -> tuple[Axis, Axis]:
 def convolve(blocking: Blocking, program: Program, problem: Problem, operands: Operands) -> None:
     assert blocking.scheme
     down, across = (_axes(sweep, blocking.scheme, problem.transposed) for sweep in (problem.down, problem.across))
-    layout = product.layout_of(problem)
+    layout = layout_of(problem)
     if problem.transposed:
         layout = layout._replace(first_tap=8, row_step=-3, column_step=-1)
-    geometry = product.geometry_of(problem, Tiling(down[0], across[0]), Tiling(down[1], across[1]), layout)
+    geometry = geometry_of(problem, Tiling(down[0], across[0]), Tiling(down[1], across[1]), layout)
     with opened(program.phase, operands.target, workers_for(problem.macs // 16)) as ports:
-        product.multiply(program, ports, geometry, blocking, operands, adds=False)
+        multiply(program, ports, geometry, blocking, operands, adds=False)
 
 
 def _schemes(problem: Problem) -> list[Scheme]:

@@ -5,10 +5,12 @@ from typing import Any, NamedTuple
 from unittest.mock import patch
 
 import torch
+import torch.fx.config
 from torch import Tensor, nn
 from torch.export import ExportedProgram
 
 from ...diagnostics import error
+from ...support.garbage import uncollected
 from .running import Rehearsal, Shapes, borrowed, example
 
 # A prime that is no usual width or number of tokens, and so unlikely to be mistaken for another axis.
@@ -52,8 +54,11 @@ def _stand_in(path: str, module: nn.Module) -> Any:
     return attention
 
 
+@uncollected()
 def _export(model: nn.Module, shapes: Shapes, stand_ins: dict[nn.Module, Any]) -> ExportedProgram:
     with ExitStack() as stack, borrowed(model, True), torch.enable_grad():
+        # Nothing reads the nodes' Python stacks, which take almost half of the time.
+        stack.enter_context(patch.object(torch.fx.config, "do_not_emit_stack_traces", True, create=True))
         for module, forward in stand_ins.items():
             stack.enter_context(patch.object(module, "forward", forward))
         inputs = tuple(x.new_empty(BATCH, *x.shape[1:]) for x in example(model, shapes, 1))

@@ -214,6 +214,15 @@ def test_the_spec_takes_the_other_sizes_that_the_model_takes(spec, name):
     round_trip(spec, FOLLOWING[name](), SHAPE, [(4, 9, 14), (4, 21, 7)])
 
 
+def test_blocks_that_follow_a_size_still_share_their_text(spec):
+    def shuffle(m, x):
+        batch, channels, height, width = (y := m.c(x)).shape
+        return y.view(batch, 2, channels // 2, height, width).transpose(1, 2).reshape(y.shape)
+
+    model = nn.Sequential(Model(shuffle, c=nn.Conv2d(4, 6, 1)), Model(shuffle, c=nn.Conv2d(6, 10, 1)))
+    assert round_trip(spec, model, SHAPE, [(4, 5, 11)]).count("block ") == 1
+
+
 def test_a_size_that_cannot_be_followed_is_never_silently_wrong(spec):
     model = Model(lambda m, x: x / math.log(x.shape[2]))
     ours = archdsl.load(spec(round_trip(spec, model, SHAPE)))

@@ -240,11 +240,11 @@ class _Block:
         elif isinstance(value, Formula) and value.tensor is None:
             argument.value = Name(value.text)
         elif isinstance(value, Formula) and value.tensor == item.inputs[0]:
-            argument.value = Local(value.text.replace("{}", "shape"))
+            argument.value = _local(value, "shape")
         elif isinstance(value, Formula) and value.tensor is not None:
 
             def fill(label: str) -> None:
-                argument.value = Local(value.text.replace("{}", f"shape_of({label})"))
+                argument.value = _local(value, f"shape_of({label})")
 
             self.references.append((value.tensor, fill))
         return argument
@@ -267,6 +267,14 @@ class _Block:
                     group.insert(group.index(maker) + 1, maker := Line("identity"))
                 names[tensor] = maker.label = maker.label or next(fresh)
             fill(f"@{quoted(names[tensor])}")
+
+
+def _local(formula: Formula, shape: str) -> Local | list[Argument]:
+    """A list comes in parts, so that blocks which differ in its plain numbers can take those as parameters."""
+    if not formula.text.startswith("[") or " for " in formula.text:
+        return Local(formula.text.replace("{}", shape))
+    parts = formula.text[1:-1].split(", ")
+    return [Argument("length", Local(part.replace("{}", shape)) if "{}" in part else Name(part)) for part in parts]
 
 
 def _simplified(item: Item, x: Shape) -> dict[str, Any]:

@@ -43,6 +43,8 @@ class Spec(NamedTuple):
 def _value(value: Any) -> str:
     if isinstance(value, Name):
         return value
+    if isinstance(value, list):
+        return _value(tuple(part.value for part in value))
     if isinstance(value, tuple):
         return f"[{', '.join(map(_value, value))}]"
     if isinstance(value, float):
@@ -63,8 +65,17 @@ def _inner(line: Line) -> list[Line]:
 
 def _arguments(lines: list[Line]) -> Iterator[Argument]:
     for line in lines:
-        yield from line.arguments
+        for argument in line.arguments:
+            yield from argument.value if isinstance(argument.value, list) else [argument]
         yield from _arguments(_inner(line))
+
+
+def _form_of(argument: Argument) -> Any:
+    """What two calls of one block have in common. Axes are part of a block's structure, and no setting."""
+    if isinstance(argument.value, list):
+        return tuple(map(_form_of, argument.value))
+    is_fixed = isinstance(argument.value, Local) or argument.name in ("axis", "axes", "equation")
+    return (argument.name, argument.value) if is_fixed else (argument.name,)
 
 
 class _Blocks:
@@ -80,7 +91,7 @@ class _Blocks:
             self.calls += [[]] if number == len(self.calls) else []
             self.calls[number].append(line)
             return line.prefix, line.label, number
-        arguments = tuple((each.name, isinstance(each.value, Local) and each.value) for each in line.arguments)
+        arguments = tuple(map(_form_of, line.arguments))
         return (
             line.prefix,
             line.label,

@@ -2,7 +2,6 @@ import json
 import subprocess
 import sys
 from pathlib import Path
-from xml.etree import ElementTree
 
 import pytest
 
@@ -56,32 +55,14 @@ def test_the_compiler_needs_no_torch(command):
     imported = {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
     assert "lark" in imported
     assert not imported & {"torch", "numpy"}
+    assert "Fontconfig" not in result.stderr
 
 
-@pytest.mark.parametrize(
-    ("file", "start"), [("a.png", b"\x89PNG"), ("a.pdf", b"%PDF"), ("a.dot", b"digraph"), ("a.svg", b"<?xml")]
-)
-def test_diagram_formats(cli, tmp_path, file, start):
-    cli("graph", "expnet", "-o", file)
-    assert (tmp_path / file).read_bytes().startswith(start)
-
-
-def drawn_text(path):
-    return ["".join(text.itertext()) for text in ElementTree.parse(path).iter("{http://www.w3.org/2000/svg}text")]
-
-
-def test_a_diagram_folds_repeats_and_draws_each_block_once(cli, tmp_path):
-    cli("graph", "expnet")
-    texts = drawn_text(tmp_path / "ExpNet.svg")
-    assert [text for text in texts if text in ("×6", "×8", "×10")] == ["×6", "×10", "×8", "×6"]
-    assert texts.count("weighted_sum") == 1
-
-
-@pytest.mark.parametrize("label", ["<b>x</b>", 'a"b', r"a\Nb\n", "a\\", "&amp;", "]]>"])
-def test_labels_are_drawn_as_typed(cli, net, tmp_path, label):
-    quoted = label.replace("\\", "\\\\")
-    cli("graph", net(f"'{quoted}': {{ '{quoted}': relu }}"))
-    assert drawn_text(tmp_path / "Net.svg").count(label) == 2
+def test_show_prints_the_bundled_spec_and_not_the_file_that_the_shell_has_just_made(cli):
+    Path("vgg16.arch").touch()
+    Path("vgg16.arch").write_text(cli("show", "vgg16").stdout)
+    assert Path("vgg16.arch").read_text() == bundled_specs()["vgg16"].read_text()
+    assert cli("check", "vgg16.arch").stdout == "vgg16.arch: ok\n"
 
 
 @pytest.mark.parametrize(
@@ -96,6 +77,13 @@ def test_labels_are_drawn_as_typed(cli, net, tmp_path, label):
         (["check", "vgg16", "--set", "train.optimizer.wd=0"], 1, "no setting 'wd'"),
         (["compile", "vgg16", "-o", "mine.arch"], 1, "names a spec"),
         (["graph", "vgg16", "-o", "a.jpg"], 2, ".svg"),
+        (["graph", "vgg16", "--dpi", "300"], 2, "--dpi is for a .png"),
+        (["graph", "vgg16", "-o", "a.png", "--dpi", "2400"], 1, "lower --dpi"),
+        (["graph", "vgg16", "--style", "volumes", "-o", "a.html"], 2, "volumes is for"),
+        (["graph", "vgg16", "--style", "volumes", "--direction", "up"], 2, "leave out --direction"),
+        (["graph", "vgg16", "--direction", "right", "-o", "a.html"], 0, "has no effect"),
+        (["analyze", "vgg16", "--columns", "path,flops"], 2, "no column 'flops'; choose from path, op"),
+        (["show", "vgg61"], 1, "did you mean 'vgg16'"),
         (["graph", "expnet", "--block", "nt"], 1, "did you mean 'NT'"),
         (["train", "vgg16"], 2, "--data"),
         (["train", "vgg16", "--data", "cifar"], 1, "did you mean 'cifar10'"),

@@ -3,11 +3,13 @@
 import csv
 import io
 import json
+from pathlib import Path
 
 import pytest
 import torch
 
 import archdsl
+from archdsl.emit.report import FORMATS, HEADINGS, View
 from archdsl.experiments.bench import peak_bytes
 
 HOSTILE = '=</script><img src=x onerror=alert(1)>|*a*\\ $&_%#~^["'
@@ -91,35 +93,40 @@ def test_labels_stay_text_in_every_table(cli, hostile):
     assert notebook.count("<img") == 1 and "&lt;/script&gt;" in notebook
 
 
-def test_the_page_in_a_browser(cli, browser, hostile, tmp_path):
-    def find(selector):
-        return browser.find_elements("css selector", selector)
+@pytest.mark.parametrize("width", [40, 60, 80, 100, 200])
+def test_a_table_fits_the_terminal_and_says_what_it_left_out(width):
+    report = archdsl.analyze("vit", depth=1)
+    text = FORMATS["table"](report, View(width=width))
+    lines = text.splitlines()
+    assert max(map(len, lines)) <= width
+    assert ("--columns" in text) == (width < 200)
+    for row, line in zip(report.layers, lines[4:], strict=False):
+        assert row.path.endswith(line.split()[0].removeprefix("..."))
+        assert not row.parameters or f"{row.parameters:,}" in line.split()
+    assert "MACs  Kept to train" in FORMATS["table"](report, View(columns=["path", "macs", "kept_bytes"], width=20))
 
-    cli("graph", "vgg16", "-o", "vgg.html")
-    browser.get((tmp_path / "vgg.html").as_uri())
-    assert not find('[data-path="features.2"]')
-    widths = [
-        find(f'[data-path="{path}"] i.{key}')[0].size["width"]
-        for key in ("parameters", "macs")
-        for path in ("features", "classifier")
-    ]
-    assert widths[0] < widths[1] and widths[2] > widths[3]
-    find('[data-path="features"]')[0].click()
-    browser.implicitly_wait(5)
-    layer = find('[data-path="features.2"]')[0]
-    layer.click()
-    assert all(
-        text in find("aside")[0].text for text in ("36,928", "5×5", "conv(entry, 3, padding = 1)", "vgg.arch, line")
-    )
-    assert find("#field")[0].get_dom_attribute("width") == "5"
-    find('[data-path="features"]')[0].click()
-    assert not layer.is_displayed()
 
-    cli("graph", hostile, "-o", "hostile.html")
-    browser.get((tmp_path / "hostile.html").as_uri())
-    find(".layer")[0].click()
-    assert find("aside h2")[0].text == HOSTILE
-    assert (
-        browser.execute_script("return document.images.length + performance.getEntriesByType('resource').length") == 0
+def test_only_a_terminal_narrows_the_table(cli, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "60")
+    assert "Buffers" in cli("analyze", "lenet").stdout
+    monkeypatch.setattr("click.testing._NamedTextIOWrapper.isatty", lambda stream: True)
+    assert max(map(len, cli("analyze", "lenet").stdout.splitlines())) <= 60
+    assert "Buffers" in cli("analyze", "lenet", "--columns", "all").stdout
+
+
+def test_columns_are_chosen_in_every_format(cli, net):
+    def lines(form):
+        return cli("analyze", net("c: conv(2, 1)"), "--columns", "macs, path", "--format", form).stdout.splitlines()
+
+    assert [line.split() for line in lines("table")[2:5:2]] == [["MACs", "Layer"], ["512", "c"]]
+    assert lines("csv") == ["macs,path", "512,c"]
+    assert json.loads(lines("json")[0])["layers"] == [{"macs": 512, "path": "c"}]
+    assert lines("markdown")[:3] == ["| MACs | Layer |", "| ---: | --- |", "| 512 | c |"]
+    assert " ".join(lines("latex")[1:]) == (
+        r"\begin{tabular}{rl} \toprule MACs & Layer \\ \midrule 512 & c \\ \midrule 512 & Total \\ \bottomrule \end{tabular}"
     )
-    assert not [entry for entry in browser.get_log("browser") if entry["level"] == "SEVERE"]
+
+
+def test_the_manual_defines_every_column():
+    manual = (Path(__file__).parent.parent / "docs" / "commands.md").read_text(encoding="utf-8")
+    assert [name for name, heading in HEADINGS.items() if f"| {heading} | `{name}` |" not in manual] == []

@@ -111,11 +111,11 @@ class Report(analysis.Report):
     def _repr_html_(self) -> str:
         from base64 import b64encode
 
-        from ..emit.dot import dot_source, render
+        from ..emit.diagrams import diagram
         from ..emit.report import report_html
 
         depth = next(depth for depth in (None, 3, 2, 1) if depth == 1 or len(self.rows(depth)) <= NOTEBOOK_ROWS)
-        picture = b64encode(render(dot_source(self.network), "svg")).decode()
+        picture = b64encode(diagram(self.network, "svg")).decode()
         return f'<img alt="diagram" src="data:image/svg+xml;base64,{picture}">{report_html(self, depth)}'
 
 

@@ -1,11 +1,13 @@
 """The commands that read a spec and need no torch."""
 
 import gc
+import shutil
+import sys
 from pathlib import Path
 
 import click
 
-from ..diagnostics import ArchError, Diagnostic
+from ..diagnostics import ArchError, Diagnostic, error, suggest
 from ..support.files import PLOT_FORMATS
 from .options import (
     Choices,
@@ -49,6 +51,18 @@ def check(specs: tuple[str, ...], as_json: bool, choices: Choices) -> None:
         raise SystemExit(1)
 
 
+def _column_names(context: click.Context, option: click.Parameter, text: str | None) -> list[str]:
+    from ..emit.report import HEADINGS
+
+    if text is None:
+        return []
+    names = list(HEADINGS) if text == "all" else [name.strip().lower() for name in text.split(",")]
+    for name in names:
+        if name not in HEADINGS:
+            raise click.BadParameter(f"there is no column {name!r}; choose from {', '.join(HEADINGS)}")
+    return list(dict.fromkeys(names))
+
+
 @click.command(epilog="Example: archdsl analyze vgg16 --input 3x32x32 --set classes=10 --batch 64")
 @click.argument("spec", shell_complete=complete_spec)
 @click.option(
@@ -56,6 +70,13 @@ def check(specs: tuple[str, ...], as_json: bool, choices: Choices) -> None:
 )
 @click.option(
     "--batch", type=click.IntRange(1), metavar="N", default=1, show_default=True, help="The batch size for memory."
+)
+@click.option(
+    "--columns",
+    metavar="A,B",
+    callback=_column_names,
+    help="Of path, op, output, parameters, buffers, macs, output_bytes, kept_bytes and receptive_field; or all. "
+    "[default: those that fit the terminal]",
 )
 @format_options
 @click.option("--effective", is_flag=True, help="Measure and plot the effective receptive field.")
@@ -66,6 +87,7 @@ def analyze(
     spec: str,
     depth: int | None,
     batch: int,
+    columns: list[str],
     form: str,
     effective: bool,
     layer: str | None,
@@ -74,12 +96,13 @@ def analyze(
 ) -> None:
     """Show shapes, parameters, MACs, memory and receptive fields."""
     from ..analysis import Report
-    from ..emit.report import FORMATS
+    from ..emit.report import FORMATS, View
 
     if effective or layer:
         _effective_field(spec, layer, output, form == "json", choices)
         return
-    show(FORMATS[form](Report(choices.program(spec).network), depth, batch) + "\n", output)
+    width = shutil.get_terminal_size().columns if sys.stdout.isatty() and not output else None
+    show(FORMATS[form](Report(choices.program(spec).network), View(depth, batch, columns, width)) + "\n", output)
 
 
 def _effective_field(spec: str, layer: str | None, output: Path | None, as_json: bool, choices: Choices) -> None:
@@ -145,26 +168,48 @@ def compile_(spec: str, output: Path | None, choices: Choices) -> None:
     "--depth", type=click.IntRange(1), metavar="N", help="Draw this many levels in place, with no separate panels."
 )
 @click.option("--block", metavar="NAME", help="Draw only this block.")
-@click.option("--direction", type=click.Choice(["down", "up", "right", "left"]), default="down", show_default=True)
+@click.option(
+    "--style",
+    type=click.Choice(["boxes", "volumes"]),
+    default="boxes",
+    show_default=True,
+    help="Boxes and arrows, or a row of feature maps.",
+)
+@click.option(
+    "--direction",
+    type=click.Choice(["down", "up", "right", "left"]),
+    help="Which way boxes run. [default: down, or a U for nested skips]",
+)
+@click.option("--dpi", type=click.IntRange(10, 2400), metavar="N", help="The resolution of a .png. [default: 144]")
 @click.option("--watch", is_flag=True, help="Draw again whenever the spec or one of its imports is saved.")
 @spec_options
 def graph(
-    spec: str, output: Path | None, depth: int | None, block: str | None, direction: str, watch: bool, choices: Choices
+    spec: str,
+    output: Path | None,
+    depth: int | None,
+    block: str | None,
+    style: str,
+    direction: str | None,
+    dpi: int | None,
+    watch: bool,
+    choices: Choices,
 ) -> None:
     """Draw the network."""
     kind = require_suffix(output, DIAGRAM_FORMATS, "-o")
-    from ..analysis import Report
+    if dpi and kind != "png":
+        raise click.UsageError(f"--dpi is for a .png file: a .{kind} file has no pixels")
+    if style == "volumes" and kind == "html":
+        raise click.UsageError("--style volumes is for a .svg, .png, .pdf or .dot file")
+    if style == "volumes" and direction not in (None, "right"):
+        raise click.UsageError("volumes always run to the right: leave out --direction")
+    if kind == "html" and direction not in (None, "down"):
+        click.echo(f"warning: a .html page always runs down, so --direction {direction} has no effect", err=True)
     from ..elaborate import Sources
-    from ..emit.dot import dot_source, render, root_of
-    from ..emit.page import page_source
+    from ..emit.diagrams import diagram
 
     def draw(sources: str | Sources) -> None:
         network = choices.program(sources).network
-        if kind == "html":
-            content = page_source(Report(network), root_of(network, block), depth).encode()
-        else:
-            source = dot_source(network, depth, block, direction)
-            content = source.encode() if kind == "dot" else render(source, kind)
+        content = diagram(network, kind, depth=depth, block=block, style=style, direction=direction, dpi=dpi)
         save(output or Path(f"{block or network.name}.svg"), content)
 
     if watch:
@@ -240,4 +285,18 @@ def list_(ops: bool) -> None:
     click.echo(aligned(rows, numeric=(3, 4)))
 
 
-COMMANDS = (check, analyze, diff, compile_, graph, fmt, list_, lsp)
+@click.command("show", epilog="Example: archdsl show resnet > mine.arch")
+@click.argument("spec", shell_complete=complete_spec)
+def show_(spec: str) -> None:
+    """Print a bundled spec, to read or to start your own from."""
+    from ..elaborate import bundled_specs
+
+    # Never a local file: in `show vgg > vgg.arch` the shell has just made an empty one.
+    specs, name = bundled_specs(), spec.removesuffix(".arch")
+    if name not in specs:
+        hint = suggest(name, specs) or "`archdsl list` names them"
+        raise error("file", f"there is no bundled spec {spec!r}", hint=hint)
+    show(specs[name].read_text(encoding="utf-8"), None)
+
+
+COMMANDS = (check, analyze, diff, compile_, graph, fmt, list_, show_, lsp)

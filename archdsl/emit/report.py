@@ -1,64 +1,136 @@
 """The output of `analyze` and `diff`."""
 
 import json
+from collections.abc import Sequence
+from textwrap import fill
+from typing import NamedTuple
+
+from rich.cells import cell_len
 
 from ..analysis import Report, Row
 from ..analysis.difference import Difference, widest_field
 from ..analysis.report import SUMS
 from ..ir import dims_text
-from .table import aligned, csv_table, html_table, latex_table, markdown_table, size_in_bytes
+from .table import GUTTER, aligned, csv_table, html_table, latex_table, markdown_table, shortened, size_in_bytes
 
-HEADINGS = ("Layer", "Op", "Output", "Parameters", "Buffers", "MACs", "Output size", "Kept to train", "Receptive field")
-NUMERIC = (3, 4, 5, 6, 7)
+HEADINGS = {
+    "path": "Layer",
+    "op": "Op",
+    "output": "Output",
+    "parameters": "Parameters",
+    "buffers": "Buffers",
+    "macs": "MACs",
+    "output_bytes": "Output size",
+    "kept_bytes": "Kept to train",
+    "receptive_field": "Receptive field",
+}
+# What a table gives up to fit the terminal, in this order. A number is how short the paths may become.
+SACRIFICES = ("buffers", "output_bytes", "kept_bytes", 32, "receptive_field", 16, "op", "macs", 8, "output")
 SHOWN_NAMES = 8
 
 
-def _cells(report: Report, depth: int | None, batch: int) -> list[list[str]]:
-    """The headings, a row for each layer or block, and the totals."""
+class View(NamedTuple):
+    """What to show of a report. With no `columns`, all that fit in `width`."""
 
-    def cells(row: Row) -> list[str]:
-        counts = [f"{count:,}" if count else "" for count in (row.parameters, row.buffers, row.macs)]
-        sizes = [size_in_bytes(batch * size) if size else "" for size in (row.output_bytes, row.kept_bytes)]
-        return [row.path, row.op, dims_text(row.output), *counts, *sizes, row.field_text]
+    depth: int | None = None
+    batch: int = 1
+    columns: Sequence[str] = ()
+    width: int | None = None
+
+    @property
+    def names(self) -> list[str]:
+        return list(self.columns or HEADINGS)
+
+
+def _columns(report: Report, view: View) -> dict[str, list[str]]:
+    """For each column its heading, a cell for each layer or block, and the total."""
+
+    def cell(row: Row, name: str) -> str:
+        value = getattr(row, name)
+        if name in SUMS:
+            return "" if not value else size_in_bytes(view.batch * value) if name.endswith("bytes") else f"{value:,}"
+        return dims_text(value) if name == "output" else row.field_text if name == "receptive_field" else value
 
     total = report.row(report.network.body)._replace(path="Total", op="", receptive_field=None, field_is_unknown=False)
-    return [list(HEADINGS), *map(cells, report.rows(depth)), cells(total)]
+    rows = [*report.rows(view.depth), total]
+    return {name: [HEADINGS[name], *(cell(row, name) for row in rows)] for name in view.names}
 
 
-def _text(report: Report, depth: int | None, batch: int) -> str:
-    memory, table = report.memory(batch), aligned(_cells(report, depth, batch)[:-1], NUMERIC)
-    return (
-        f"{report.name}: {' -> '.join(report.network.ends)}\n\n{table}\n\n"
-        f"{report.parameters:,} parameters, {report.buffers:,} buffer values, {report.macs:,} MACs a sample\n"
-        f"Peak float32 memory at batch {batch}: {size_in_bytes(memory.training)} in training (before the optimiser's "
-        f"state), {size_in_bytes(memory.inference)} in inference"
-    )
+def _table(columns: dict[str, list[str]]) -> tuple[list[Sequence[str]], list[int]]:
+    """The rows, and which columns hold numbers."""
+    return list(zip(*columns.values(), strict=True)), [index for index, name in enumerate(columns) if name in SUMS]
 
 
-def _csv(report: Report, depth: int | None, batch: int) -> str:
-    def cells(row: Row) -> list[object]:
-        field, sizes = row.receptive_field, (batch * row.output_bytes, batch * row.kept_bytes)
-        reach = (dims_text(field.size), str(field.is_global).lower()) if field else (row.field_text, "")
-        return [row.path, row.op, dims_text(row.output), row.parameters, row.buffers, row.macs, *sizes, *reach]
+def _fitted(columns: dict[str, list[str]], view: View) -> dict[str, list[str]]:
+    """Columns that were asked for all stay."""
+    if not view.width:
+        return columns
+    widths = {name: max(map(cell_len, cells)) for name, cells in columns.items()}
 
-    return csv_table([["path", "op", "output", *SUMS, "receptive_field", "global"], *map(cells, report.rows(depth))])
+    def spare() -> int:
+        return (view.width or 0) + len(GUTTER) - sum(width + len(GUTTER) for width in widths.values())
+
+    for sacrifice in SACRIFICES:
+        if spare() >= 0:
+            break
+        if isinstance(sacrifice, str) and not view.columns:
+            del widths[sacrifice]
+        elif isinstance(sacrifice, int) and "path" in widths:
+            widths["path"] = min(widths["path"], sacrifice)
+    if "path" in widths:
+        widths["path"] += max(0, spare())
+    return {name: [shortened(cell, width) for cell in columns[name]] for name, width in widths.items()}
 
 
-def _markdown(report: Report, depth: int | None, batch: int) -> str:
-    return markdown_table(_cells(report, depth, batch), NUMERIC)
+def _text(report: Report, view: View) -> str:
+    columns = _fitted({name: cells[:-1] for name, cells in _columns(report, view).items()}, view)
+    memory, left_out = report.memory(view.batch), [name for name in view.names if name not in columns]
+    lines = [
+        f"{report.name}: {' -> '.join(report.network.ends)}",
+        f"{report.parameters:,} parameters, {report.buffers:,} buffer values, {report.macs:,} MACs a sample",
+        f"Peak float32 memory at batch {view.batch}: {size_in_bytes(memory.training)} in training (before the "
+        f"optimiser's state), {size_in_bytes(memory.inference)} in inference",
+    ]
+    if left_out:
+        lines.append(f"Too wide to show: {', '.join(left_out)}. Choose with --columns.")
+    title, *totals = (fill(line, view.width) if view.width else line for line in lines)
+    return "\n".join([title, "", aligned(*_table(columns)), "", *totals])
 
 
-def _latex(report: Report, depth: int | None, batch: int) -> str:
-    *rows, total = _cells(report, depth, batch)
-    return latex_table(rows, NUMERIC, [total])
+def _csv(report: Report, view: View) -> str:
+    def cells(row: Row) -> dict[str, object]:
+        field = row.receptive_field
+        return row._asdict() | {
+            "output": dims_text(row.output),
+            "output_bytes": view.batch * row.output_bytes,
+            "kept_bytes": view.batch * row.kept_bytes,
+            "receptive_field": dims_text(field.size) if field else row.field_text,
+            "global": str(field.is_global).lower() if field else "",
+        }
+
+    names = [*view.names, "global"] if "receptive_field" in view.names else view.names
+    return csv_table([names, *([row[name] for name in names] for row in map(cells, report.rows(view.depth)))])
+
+
+def _markdown(report: Report, view: View) -> str:
+    return markdown_table(*_table(_columns(report, view)))
+
+
+def _latex(report: Report, view: View) -> str:
+    rows, numeric = _table(_columns(report, view))
+    return latex_table(rows[:-1], numeric, rows[-1:])
 
 
 def report_html(report: Report, depth: int | None) -> str:
-    return html_table(_cells(report, depth, 1), NUMERIC)
+    return html_table(*_table(_columns(report, View(depth))))
 
 
-def _json(report: Report, depth: int | None, batch: int) -> str:
-    return json.dumps(report.to_json(depth, batch))
+def _json(report: Report, view: View) -> str:
+    found = report.to_json(view.depth, view.batch)
+    if view.columns:
+        layers = (row.to_json() for row in report.rows(view.depth))
+        found["layers"] = [{name: layer[name] for name in view.columns} for layer in layers]
+    return json.dumps(found)
 
 
 FORMATS = {"table": _text, "json": _json, "csv": _csv, "markdown": _markdown, "latex": _latex}

@@ -6,9 +6,10 @@ import re
 from collections.abc import Container, Iterable, Sequence
 from html import escape
 
-from rich.cells import cell_len
+from rich.cells import cell_len, set_cell_size
 
 Rows = Sequence[Sequence[str]]
+GUTTER = "  "
 
 _LATEX_COMMANDS = {
     "\\": "textbackslash",
@@ -46,9 +47,16 @@ def aligned(rows: Rows, numeric: Container[int] = ()) -> str:
         padded = (
             gap + cell if i in numeric else cell + gap for i, (cell, gap) in enumerate(zip(cells, gaps, strict=True))
         )
-        return "  ".join(padded).rstrip()
+        return GUTTER.join(padded).rstrip()
 
     return "\n".join(map(line, [rows[0], ["-" * width for width in widths], *rows[1:]]))
+
+
+def shortened(text: str, width: int) -> str:
+    """Without its start, since the end of a path says most."""
+    if cell_len(text) <= width:
+        return text
+    return "..." + set_cell_size(text[::-1], width - 3)[::-1]
 
 
 def csv_table(rows: Iterable[Iterable[object]]) -> str:
@@ -68,10 +76,12 @@ def markdown_table(rows: Rows, numeric: Container[int]) -> str:
 
 
 def latex_table(rows: Rows, numeric: Container[int], totals: Rows = ()) -> str:
-    lines = [rf"\begin{{tabular}}{{{''.join('lr'[column in numeric] for column in range(len(rows[0])))}}}", r"\hline"]
-    for part in filter(None, (rows[:1], rows[1:], totals)):
-        lines += [*(" & ".join(cell.translate(_LATEX) for cell in row) + r" \\" for row in part), r"\hline"]
-    return "\n".join([*lines, r"\end{tabular}"])
+    columns = "".join("r" if column in numeric else "l" for column in range(len(rows[0])))
+    lines = [r"% needs \usepackage{booktabs}", rf"\begin{{tabular}}{{{columns}}}"]
+    for rule, part in ((r"\toprule", rows[:1]), (r"\midrule", rows[1:]), (r"\midrule", totals)):
+        if part:
+            lines += [rule, *(" & ".join(cell.translate(_LATEX) for cell in row) + r" \\" for row in part)]
+    return "\n".join([*lines, r"\bottomrule", r"\end{tabular}"])
 
 
 def html_table(rows: Rows, numeric: Container[int]) -> str:

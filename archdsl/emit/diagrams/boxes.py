@@ -157,9 +157,9 @@ def _u_shaped(panel: Panel, names: dict[Box, str]) -> Drawing | None:
         return None
     places = {box: index for index, item in enumerate(panel.items) for box in boxes_in([item])}
     between = range(places[skips[-1].source], places[skips[-1].target])
-    if not between:
-        return None
     areas = {index: panel.area(panel.items[index].layers[-1].output) for index in between if panel.items[index].layers}
+    if not areas:
+        return None
     turn = 1 + min(reversed(areas), key=lambda index: areas[index])
     down, up = _laid_out(panel, panel.items[:turn], "down", names), _laid_out(panel, panel.items[turn:], "up", names)
     nodes = {node.name: node for node in down.nodes + up.nodes}

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cache
 from html import escape
+from itertools import groupby
 from typing import Any
 
 from graphviz import Digraph
@@ -14,7 +15,7 @@ from rich.cells import cell_len
 from ...diagnostics import error
 
 Point = complex  # x + y * 1j, so that points add and scale
-FONT = "Helvetica"
+FONT = "Arial,Helvetica,sans-serif"  # Graphviz would measure plain Helvetica with a wider font than browsers show
 NODE = {"fontname": FONT, "fontsize": "11", "shape": "box", "height": "0.28", "margin": "0.12,0.04"}
 EDGE = {"fontname": FONT, "fontsize": "9", "fontcolor": "#555555", "arrowsize": "0.55"}
 ARROWHEAD = 6
@@ -31,7 +32,7 @@ def html(text: str, size: float | None = None, color: str = "#000000") -> str:
 
 
 def text_width(text: str, size: float) -> float:
-    """Generous, since the font is whatever the machine has for Helvetica."""
+    """Generous, since the font is whatever the machine has."""
     return 0.64 * size * cell_len(text)
 
 
@@ -85,7 +86,7 @@ class Arrow:
     @classmethod
     def through(cls, tail: str, head: str, corners: list[Point], look: dict[str, str]) -> "Arrow":
         """Straight lines with rounded corners."""
-        *corners, tip = corners
+        *corners, tip = (corner for corner, _ in groupby(corners))
         corners.append(tip - ARROWHEAD * (tip - corners[-1]) / abs(tip - corners[-1]))
         curve = corners[:1]
         for before, corner, after in zip(corners, corners[1:], corners[2:], strict=False):
@@ -187,7 +188,7 @@ def _load_fonts() -> None:
     try:
         with open(os.devnull, "wb") as nowhere:
             os.dup2(nowhere.fileno(), 2)
-            AGraph(string=f"graph {{ a [fontname={FONT}] }}").draw(format="png", prog="dot")
+            AGraph(string="graph { a }").draw(format="png", prog="dot")
     finally:
         os.dup2(stderr, 2)
         os.close(stderr)

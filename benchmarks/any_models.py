@@ -111,7 +111,8 @@ def check(plain: nn.Module) -> str:
     plans = [plan for plan in latest_plans(ours) if plan]
     fused, opaque = (sum(getattr(plan, kind).total() for plan in plans) for kind in ("fused", "opaque"))
     verdict = f"FAILED: {problem}" if problem else "equal" if fused else "FAILED: nothing was rewritten"
-    return f"{verdict} | {len(plans)} graphs, {sum(plan.regions for plan in plans)} regions, {fused} nodes fused, {opaque} opaque"
+    regions = sum(plan.regions for plan in plans)
+    return f"{verdict} | {len(plans)} graphs, {regions} regions, {fused} nodes fused, {opaque} opaque"
 
 
 def never_pytorch(key: str, device: torch.device, trials: Callable[[], tuning.Trials], margin: float = 1) -> str:

@@ -73,7 +73,7 @@ def exact(problem, source, weights, other):
     before, after = (other, source) if problem.transposed else (source, other)
     x = before.double().unflatten(1, (down.inputs, across.inputs)).permute(0, 3, 1, 2).requires_grad_()
     weights = weights.double().requires_grad_()
-    padded = F.pad(x, (across.padding, across.extent, down.padding, down.extent))
+    padded = F.pad(x, (across.padding, across.padding + across.extent, down.padding, down.padding + down.extent))
     y = F.conv2d(
         padded, weights, None, (down.stride, across.stride), 0, (down.dilation, across.dilation), problem.groups
     )

@@ -1,6 +1,6 @@
 """How long a user waits: for commands, the editor, the first training step and whole epochs.
 
-python benchmarks/waiting.py
+python benchmarks/waiting.py commands first-steps epochs [--spec NAME]
 """
 
 import asyncio
@@ -13,11 +13,15 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+import click
+import numpy as np
+import torch
 from lsprotocol import types
+from PIL import Image
 from pygls.lsp.client import LanguageClient
 
 import archdsl
-from archdsl.elaborate import bundled_specs, elaborate
+from archdsl.elaborate import bundled_specs
 from archdsl.experiments import bench
 
 FIRST_STEP = """
@@ -25,8 +29,21 @@ import os, sys
 from archdsl.cli import main
 from archdsl.training.progress import Display
 Display.step = lambda *arguments: os._exit(0)
-main(["train", sys.argv[1], "--data", "shapes"])
+main(["train", *sys.argv[1:]])
 """
+MODULE_STEP = """
+import os, timm, torch, archdsl
+model = archdsl.optimize(timm.create_model("resnet50"))
+model(torch.randn(16, 3, 224, 224)).sum().backward()
+os._exit(0)
+"""
+SNAPSHOT = """
+import time, timm, torch, archdsl
+model, start = timm.create_model("resnet50"), time.perf_counter()
+archdsl.optimize(model, inference=True)(torch.randn(1, 3, 224, 224))
+print(time.perf_counter() - start)
+"""
+SLOW_TO_START = ("vgg16", "expnet", "resnet50", "densenet121", "efficientnet", "googlenet", "convnext", "swin")
 
 
 def report(title: str, value: float, unit: str, target: float, is_least: bool = False) -> None:
@@ -43,7 +60,7 @@ def median_seconds(work: Callable[[], object], runs: int) -> float:
     return statistics.median(once() for _ in range(runs))
 
 
-def python(*arguments: str, **variables: str) -> Callable[[], object]:
+def python(*arguments: str, **variables: str) -> Callable[[], subprocess.CompletedProcess]:
     return lambda: subprocess.run(
         [sys.executable, *arguments], check=True, capture_output=True, env=os.environ | variables
     )
@@ -73,7 +90,7 @@ async def editor_seconds() -> float:
     return statistics.median(times)
 
 
-def main() -> None:
+def commands() -> None:
     report("--help", median_seconds(python("-m", "archdsl", "--help"), 9), "s", 0.15)
     for command in ("check", "analyze", "compile"):
         for spec in ("vgg16", "expnet"):
@@ -85,17 +102,52 @@ def main() -> None:
             f"analyze, {layers:,} layers", median_seconds(python("-m", "archdsl", "analyze", "deep.arch"), 3), "s", 2
         )
     report("diagnostics after an edit", 1000 * asyncio.run(editor_seconds()), "ms", 50)
-    for spec in ("vgg16", "expnet"):
-        first_step = python("-c", FIRST_STEP, spec, ARCHDSL_CACHE=os.path.abspath(f"{spec}-cache"))
-        report(f"first step of {spec}, cold", median_seconds(first_step, 1), "s", 30)
-        report(f"first step of {spec}, warm", median_seconds(first_step, 3), "s", 5)
-        run = archdsl.train(spec, "shapes", epochs=2, precision="float32", quiet=True)
-        network = elaborate(spec, {"input": (3, 32, 32), "classes": 6}).network
-        step = bench.benchmark(network, 64, "float32", None, False)["training"][bench.OURS]["images_per_second"]
-        report(f"epoch of {spec}", 100 * run.metrics()[-1]["images_per_second"] / step, "% of the step rate", 90, True)
+
+
+def photographs(count: int) -> str:
+    """A folder of 224-pixel JPEGs with about as much detail as real ones."""
+    random = np.random.default_rng(0)
+    for index in range(count):
+        (folder := Path(f"photographs{count}", f"class{index % 4}")).mkdir(parents=True, exist_ok=True)
+        coarse = Image.fromarray(random.integers(0, 256, (56, 56, 3), dtype=np.uint8))
+        coarse.resize((224, 224), Image.Resampling.BICUBIC).save(folder / f"{index}.jpg", quality=90)
+    return f"photographs{count}"
+
+
+def first_steps(specs: tuple[str, ...]) -> None:
+    """From starting Python to the end of the first step."""
+    folder = photographs(40)
+    for spec in specs or SLOW_TO_START:
+        data = ["shapes"] if spec in ("vgg16", "expnet") else [folder, "--batch", "8"]
+        first_step = python("-c", FIRST_STEP, spec, "--data", *data, ARCHDSL_CACHE=os.path.abspath(f"{spec}-cache"))
+        report(f"first step of {spec}, cold", median_seconds(first_step, 1), "s", 45)
+        report(f"first step of {spec}, warm", median_seconds(first_step, 1), "s", 5)
+    if not specs:
+        python("-c", MODULE_STEP)()
+        report("first step of timm's ResNet-50, warm", median_seconds(python("-c", MODULE_STEP), 1), "s", 10)
+        ready = [float(python("-c", SNAPSHOT)().stdout) for _ in range(2)][-1]
+        report("a snapshot of timm's ResNet-50 and its first call, warm", ready, "s", 5)
+
+
+def epochs(specs: tuple[str, ...]) -> None:
+    folder = photographs(800)
+    for spec in specs or ("mobilenet_v3",):
+        run = archdsl.train(spec, folder, epochs=2, batch=16, precision="float32", quiet=True)
+        model, x = archdsl.load(run, optimize=True), torch.randn(16, 3, 224, 224)
+        step = bench.training_step(bench.Contender(model, model, [x.to(memory_format=torch.channels_last)]), "float32")
+        rate = 16 / bench.race({spec: step}, x.device)[spec]
+        report(f"epoch of {spec}", 100 * run.metrics()[-1]["images_per_second"] / rate, "% of the step rate", 85, True)
+
+
+@click.command()
+@click.argument("parts", nargs=-1, required=True, type=click.Choice(["commands", "first-steps", "epochs"]))
+@click.option("--spec", "specs", multiple=True, metavar="NAME")
+def main(parts: tuple[str, ...], specs: tuple[str, ...]) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        os.chdir(folder)
+        for part in parts:
+            {"commands": lambda specs: commands(), "first-steps": first_steps, "epochs": epochs}[part](specs)
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as folder:
-        os.chdir(folder)
-        main()
+    main()

@@ -159,9 +159,13 @@ def measure(case: Case, trains: bool, precision: str, device: torch.device, comp
     "--compile/--no-compile", "compiles", default=True, help="Include torch.compile among the peers in training."
 )
 @click.option("--only", multiple=True, metavar="TITLE")
+@click.option("--rounds", default=bench.LEAST_ROUNDS, help="The fewest turns that each contender takes.")
 @click.option("--device")
 @tuned_process()
-def main(suites: tuple[str, ...], precision: str, compiles: bool, only: tuple[str, ...], device: str | None) -> None:
+def main(
+    suites: tuple[str, ...], precision: str, compiles: bool, only: tuple[str, ...], rounds: int, device: str | None
+) -> None:
+    bench.LEAST_ROUNDS, bench.LEAST_SECONDS = rounds, 0.5 * rounds
     chosen = choose_device(device)
     print(f"{tuning.hardware(chosen)}, {torch.get_num_threads()} threads, torch {torch.__version__}, {precision}; ms")
     for name in suites:

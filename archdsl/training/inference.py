@@ -56,8 +56,10 @@ def scorer_of(run: Run, best: bool, device: torch.device, images: int = 0) -> Sc
         outputs = Outputs(endings=probe(model, how.input, device)[0])
     if network and record.optimize and images >= WORTH_OPTIMIZING and device.type != "mps":
         from ..fastpath import optimized
+        from ..fastpath.snapshot import Snapshot
 
         model = optimized(place(model, device, optimize=True), network)
+        model = Snapshot(model, "float32") if device == CPU else model
     task = TASKS[record.task](record, outputs, device)
     return Scorer(model, task, Pipeline(how, device), record.recipe.images_at_once())
 

@@ -41,6 +41,7 @@ def results_of(model: nn.Module, inputs: Sequence[Tensor], forward: Callable[...
     return results
 
 
+@torch.no_grad()
 def _distance(a: Tensor, b: Tensor) -> float:
     """Infinite unless the two have their infinities and NaNs in the same places."""
     distance = float(torch.dist(a.float(), b.float()))
@@ -51,6 +52,7 @@ def _distance(a: Tensor, b: Tensor) -> float:
     return float(torch.dist(a.double().nan_to_num(0, 0, 0), b.double().nan_to_num(0, 0, 0)))
 
 
+@torch.no_grad()
 def differences(
     found: Results, expected: Results, tolerance: float, noise: Mapping[str, float] | None = None
 ) -> dict[str, str]:

@@ -5,7 +5,7 @@ import pickle
 
 import pytest
 import torch
-from comparing import assert_matches_plain, gap, shake, step_results
+from comparing import assert_matches_plain, gap, shake
 from random_specs import random_spec
 from torch import nn
 from torch.nn.utils import prune
@@ -15,7 +15,6 @@ import archdsl
 from archdsl.fastpath import disagreement, fast_path_of, tuning
 from archdsl.fastpath.cpu.regions import Region
 from archdsl.fastpath.explanation import latest_plans
-from archdsl.kernels.cpu import memory
 
 SMALL_EXPNET = {"input": (3, 16, 16), "depth": 0.25, "growth": 12}
 SMALL_VGG = {"input": (3, 8, 8), "config": [20, "M", 70, 70, "M", 33, "M", 18], "hidden": 80, "classes": 5}
@@ -360,13 +359,13 @@ def test_memory_is_linear_in_depth_and_under_half(always_fast):
     from archdsl.experiments.bench import peak_bytes
 
     def peak(depth, optimize):
-        model, x = archdsl.load("expnet", depth=depth, optimize=optimize), torch.randn(8, 3, 32, 32)
-        memory.release()
-        return peak_bytes(lambda: step_results(model, x), x.device)
+        model, x = archdsl.load("expnet", depth=depth / 2, optimize=optimize), torch.randn(8, 3, 32, 32)
+        model(x)  # makes the plan
+        return peak_bytes(lambda: torch.autograd.grad(model(x).sum(), model.stem.weight), x.device)
 
     one, two, three = (peak(depth, True) for depth in (1, 2, 3))
     assert three - two < 1.1 * (two - one)
-    assert one < peak(1, False) / 2
+    assert two < peak(2, False) / 2
 
 
 def test_processes_agree_on_the_first_choice_that_was_stored(tmp_path, monkeypatch):

@@ -46,7 +46,8 @@ def test_names_in_the_module(net, steps, names):
 
 
 def test_the_reserved_labels_are_all_of_pytorchs():
-    assert {name for name in dir(nn.Sequential()) if not PRIVATE_TO_TORCH.fullmatch(name)} <= TAKEN_BY_TORCH
+    names = set(dir(nn.Sequential())) - {"smart_apply"}  # transformers adds that to every module
+    assert {name for name in names if not PRIVATE_TO_TORCH.fullmatch(name)} <= TAKEN_BY_TORCH
 
 
 def test_ops_and_blocks_are_values(net):

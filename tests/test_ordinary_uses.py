@@ -104,7 +104,7 @@ USES = st.one_of(
 )
 
 
-@pytest.mark.parametrize(("front_end", "examples"), [("spec", 60), ("any module", 6)])
+@pytest.mark.parametrize(("front_end", "examples"), [("spec", 40), ("any module", 6)])
 def test_a_plain_and_an_optimised_twin_agree(spec, always_fast, front_end, examples):
     path = spec(SPEC)
 

@@ -67,7 +67,9 @@ def test_every_variant_has_its_twins_keys_and_settings(name, twin, parameters, m
         shapes, settings = facts(archdsl.load(name, **parameters))
         their_shapes, their_settings = facts(torchvision.models.get_model(twin))
     assert shapes == their_shapes
-    assert settings == {key: their_settings[key] for key in settings}
+    for key, own in settings.items():
+        assert own[:-1] == their_settings[key][:-1]
+        assert own[-1] == pytest.approx(their_settings[key][-1])  # a rate of drop-path, computed in another order
 
 
 def test_deeplab_is_torchvisions_with_the_backbone_as_its_encoder():

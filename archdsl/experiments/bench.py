@@ -129,6 +129,7 @@ def peak_bytes(work: Work, device: torch.device) -> int:
     os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler reports its own start and stop
     with torch.autograd.profiler.profile(profile_memory=True) as profile:
         work()
+        memory.release()  # the profiler would remember their addresses, and take later tensors there for them
     assert profile.kineto_results
     events = [event for event in profile.kineto_results.events() if event.name() == "[memory]"]
     return max(accumulate((event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())), initial=0))

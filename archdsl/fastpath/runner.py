@@ -71,7 +71,7 @@ class Runner:
         return modes, *map(signature, inputs)
 
     def run(self, inputs: Sequence[Any], device: torch.device, always: bool = False) -> tuple[bool, Any]:
-        """Whether the fast path has run, and its outputs. With `always`, it runs whichever path is faster."""
+        """Whether the fast path has run, and its outputs. With `always`, it does so from now on, untimed."""
         key = self.key(inputs, device)
         if plan := self.plans.get(key):
             return True, plan(inputs)
@@ -80,8 +80,7 @@ class Runner:
         if plan := self.plans.get(key):
             return True, plan(inputs)
         plan, outputs = self._planned(inputs, device)
-        if not always:
-            self._keep(key, plan)
+        self._keep(key, plan)
         return True, outputs
 
     def is_faster(self, inputs: Sequence[Any], device: torch.device, key: Any) -> bool:

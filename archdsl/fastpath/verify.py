@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from ..comparing import Results, lasting_difference, results_of
 from ..ir import layers_of
 from ..ops import op_of
+from ..support.garbage import uncollected
 from .module import fast_path_of
 
 TOLERANCE = 2e-3  # of each tensor's own size
@@ -30,6 +31,7 @@ def without_tf32() -> Iterator[None]:
             backend.fp32_precision = precision
 
 
+@uncollected()
 def disagreement(model: nn.Module, *inputs: Tensor) -> str | None:
     """What differs between the two paths on one batch by more than rounding, if anything. `model` is untouched."""
     path = fast_path_of(model)

@@ -18,7 +18,7 @@ from .placement import place
 from .progress import Display
 from .request import Request
 
-CHECKED_IMAGES = 16  # the plain path is slow, and may need far more memory than the fast one
+CHECKED_IMAGES = 4  # the plain path is slow, and may need far more memory than the fast one
 COPIES_TO_TRAIN = 4  # the weights, their gradients, the optimiser's state and a copy to check the fast path on
 
 

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from ..diagnostics import error, suggest
 from ..ir.recipe import Cosine, OneCycle, Recipe, Schedule, Sgd, Steps
+from ..support.garbage import uncollected
 
 
 def is_under(key: str, label: str) -> bool:
@@ -63,6 +64,7 @@ def rate_factor(schedule: Schedule, step: int, steps_per_epoch: int, steps: int)
 class Optimizer:
     """PyTorch's optimiser, with a rate that a CUDA graph can follow and a state that safetensors can hold."""
 
+    @uncollected()  # the first optimiser imports Dynamo
     def __init__(self, model: nn.Module, recipe: Recipe, fused: bool) -> None:
         self.parameters = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
         by_scale: dict[float, list[Tensor]] = {}

@@ -43,12 +43,14 @@ def float_bits(number: float) -> int:
     return int.from_bytes(ctypes.c_float(number), sys.byteorder)
 
 
-def flattened(values: tuple[Any, ...]) -> Iterator[Any]:
+def flattened(values: tuple[Any, ...]) -> list[Any]:
+    flat = []
     for value in values:
         if isinstance(value, tuple):
-            yield from flattened(value)
+            flat += flattened(value)
         else:
-            yield value
+            flat.append(value)
+    return flat
 
 
 @cache

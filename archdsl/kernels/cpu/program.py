@@ -139,24 +139,25 @@ class Phase:
         return block
 
     def _encode(self, job: Sequence[Any]) -> int:
-        values = list(flattened(tuple(job)))
-        start = len(self.words)
-        self.words += [0] * len(values)
+        values, start = flattened(tuple(job)), len(self.words)
+        self.words += values
         for position, value in enumerate(values, start):
-            if isinstance(value, list):
-                self.words[position] = self._encode(value)
-                self.addresses.append((position, None))
-            elif isinstance(value, Buffer | Within):
-                buffer, offset = (value, 0) if isinstance(value, Buffer) else (value.buffer, value.offset)
-                self.words[position] = offset * buffer.dtype.itemsize
-                if buffer.is_constant and buffer.tensor is None:
-                    self.words[position] += self._memory_of(buffer).data_ptr()
-                else:
-                    self.addresses.append((position, buffer))
-                    self._use(buffer)
-            elif value is not None:
-                self.words[position] = value
+            if type(value) is not int:
+                self.words[position] = self._word(value, position)
         return 8 * start
+
+    def _word(self, value: Any, position: int) -> int:
+        if isinstance(value, list):
+            self.addresses.append((position, None))
+            return self._encode(value)
+        if not isinstance(value, Buffer | Within):
+            return int(value or 0)
+        buffer, offset = (value, 0) if isinstance(value, Buffer) else (value.buffer, value.offset)
+        if buffer.is_constant and buffer.tensor is None:
+            return self._memory_of(buffer).data_ptr() + offset * buffer.dtype.itemsize
+        self.addresses.append((position, buffer))
+        self._use(buffer)
+        return offset * buffer.dtype.itemsize
 
 
 def _padded(size: int) -> int:

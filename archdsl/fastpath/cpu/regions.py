@@ -78,7 +78,13 @@ class Region:
         self.saved = [index for index in self.backward.tensors if index < len(self.inputs)]
         if setup.steps:
             setup([each.layout.of(values[each.node]) for each in self.inputs])
-        self.used = [index for index in self.forward.tensors if index < len(self.inputs)]
+        # The plan's key also holds the strides of the graph's own inputs, so those that fit now always will.
+        fitting = {
+            index
+            for index, (node, layout, _) in enumerate(self.inputs)
+            if node.op == "placeholder" and lies_in(layout.shape, values[node].stride(), order_of(layout.strides))
+        }
+        self.converted = [index for index in self.forward.tensors if index < len(self.inputs) and index not in fitting]
 
     def _schedule(self, trace: Trace, results: list[Value]) -> list[int]:
         """Returns which inputs get a gradient."""
@@ -134,7 +140,7 @@ class Region:
     def run_forward(self, inputs: Sequence[Tensor], kept: Tensor | None) -> tuple[list[Tensor], list[Tensor]]:
         """The inputs as the kernels read them, and the outputs."""
         dense = list(inputs)
-        for index in self.used:
+        for index in self.converted:
             dense[index] = self.inputs[index].layout.of(dense[index])
         outputs = [layout.empty() for layout in self.outputs]
         self.forward([*dense, *outputs], kept)

@@ -61,6 +61,7 @@ def batch_norm(
     require(type(momentum) in (int, float) and type(eps) is float and eps > 0, "these settings")
     kept = [trace.per_channel(tensor, x.pieces) for tensor in running]
     if not training:
+        tape.for_kernel(x.pieces)  # a residual sum has other readers, which would each add it up again
         return _standardized(trace, x, list(map(tape.sub, x.pieces, kept[0])), kept[1], eps, weight, bias)
     rows = x.extent.rows
     require(rows > 1 and not trace.constants, "a batch of one value")

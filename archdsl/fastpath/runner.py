@@ -24,6 +24,9 @@ HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_p
 FAST, PLAIN = "fast", "plain"
 MOST_PLANS = 16
 
+# One for all runners, since those of a snapshot pack its weights into the same memory.
+_planning = threading.RLock()
+
 
 def is_eager() -> bool:
     """Whether nothing is tracing, transforming or watching the ops, as it could not see into the kernels."""
@@ -58,7 +61,6 @@ class Runner:
         self.constants = frozenset[int]()  # the ids of the inputs that never change
         self.plans: dict[Any, Plan | None] = {}  # None where the plain path is faster
         self._pools: dict[int, Pool] = {}
-        self._lock = threading.RLock()
         self._cpu_graph: fx.Graph | None = None
 
     def key(self, inputs: Sequence[Any], device: torch.device) -> Any:
@@ -114,7 +116,7 @@ class Runner:
         return is_faster
 
     def _keep(self, key: Any, plan: Plan | None) -> None:
-        with self._lock:
+        with _planning:
             self.plans = dict([*self.plans.items(), (key, plan)][-MOST_PLANS:])
 
     def _name(self, inputs: Sequence[Any], modes: Any) -> str:
@@ -138,7 +140,7 @@ class Runner:
         return list(map(stand_in, self.graph.find_nodes(op="placeholder"), inputs))
 
     def _planned(self, inputs: Sequence[Any], device: torch.device) -> tuple[Plan, Any]:
-        with self._lock:
+        with _planning:
             if _is_gpu(device):
                 from .cuda.passes import plan_for
 

@@ -1,5 +1,6 @@
 """Values that have not been computed yet. They are computed where a kernel needs them, inside its formulas."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -42,13 +43,19 @@ def constant(number: float) -> Expression:
     return Expression("constant", SCALAR, detail=float(number))
 
 
+def dependencies(expressions: Iterable[Expression]) -> int:
+    """The bits of all the inputs that any of them depends on."""
+    bits = 0
+    for x in expressions:
+        bits |= x.depends_on
+    return bits
+
+
 def combined(op: str, *operands: Expression, detail: Any = None) -> Expression:
     extent = Extent(*map(max, zip(*(operand.extent for operand in operands), strict=True)))
     types = {operand.dtype for operand in operands if operand.extent == extent}
-    depends_on = 0
-    for operand in operands:
-        depends_on |= operand.depends_on
-    return Expression(op, extent, types.pop() if len(types) == 1 else torch.float32, operands, detail, depends_on)
+    dtype = types.pop() if len(types) == 1 else torch.float32
+    return Expression(op, extent, dtype, operands, detail, dependencies(operands))
 
 
 def unstored(x: Expression) -> tuple[list[Expression], list[Expression]]:

@@ -12,6 +12,7 @@ from ...kernels.cpu import memory
 from ...kernels.cpu.formulas import View
 from ...kernels.cpu.program import Buffer
 from ..graph import Values, arguments_of, call
+from .expressions import dependencies
 from .values import Shape, Trace, Value, dense_strides, lies_in, order_of, with_last
 
 
@@ -71,7 +72,7 @@ class Region:
         self.numbers = {node: values[node] for node in self.reads if isinstance(values[node], int | float)}
         results, self.structure = tree_flatten([values[node] for node in live])
         self.outputs = [_Layout.usual(y.shape, y.strides, y.dtype) for y in results]
-        self.depends_on = [_depends_on(y) for y in results]
+        self.depends_on = [dependencies(y.pieces) for y in results]
         self.trains, self.is_mixed = any(self.depends_on), trace.is_mixed
         self.gradients = self._schedule(trace, results)
         (setup, self.forward, self.backward), self.kept_size = trace.tape.schedule.program().finish()
@@ -180,13 +181,6 @@ class Region:
         )
         found = dict(zip(inputs, gradients, strict=True))
         return [found.pop(each.node, None) for each in self.inputs]
-
-
-def _depends_on(value: Value) -> int:
-    bits = 0
-    for piece in value.pieces:
-        bits |= piece.depends_on
-    return bits
 
 
 def _is_plain(gradient: Tensor | None) -> bool:

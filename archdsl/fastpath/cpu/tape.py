@@ -7,7 +7,6 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from itertools import accumulate, pairwise
-from operator import or_
 from typing import Any
 
 import torch
@@ -16,7 +15,7 @@ from ...kernels.cpu import rows
 from ...kernels.cpu.activations import ACTIVATIONS
 from ...kernels.cpu.formulas import View
 from ...kernels.cpu.program import Buffer, Extent
-from .expressions import Expression, combined, constant, maps_in, unstored
+from .expressions import Expression, combined, constant, dependencies, maps_in, unstored
 from .schedule import Schedule, buffer_for
 
 # A longer formula than this, or one that reads more maps, is stored, so that a long chain is not computed ever again.
@@ -42,7 +41,7 @@ class Tape:
         self, results: Sequence[Expression], operands: Sequence[Expression], backward: Callable[..., None]
     ) -> None:
         """`backward` takes the gradient of each result, and passes on those of the operands with `add_gradient`."""
-        depends_on = 0 if self.is_backward else reduce(or_, (x.depends_on for x in operands))
+        depends_on = 0 if self.is_backward else dependencies(operands)
         for result in results:
             result.depends_on = depends_on
         if depends_on:

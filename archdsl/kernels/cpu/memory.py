@@ -4,7 +4,6 @@ import ctypes
 import mmap
 import threading
 import weakref
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -47,9 +46,6 @@ class Pool:
     def __init__(self) -> None:
         self.spare: list[Tensor] = []
         _pools.add(self)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Pool, ()
 
     def lend(self, size: int) -> Tensor:
         """The block comes back when the tensor and all its views are gone."""

@@ -23,7 +23,7 @@ from archdsl.training.optimizer import Optimizer
 
 META = torch.device("meta")
 EVERYTHING = {
-    "train.augment": "[random_resized_crop, flip, translate(2), cutout(4), mixup]",
+    "train.augment": "[random_resized_crop, flip, translate(2), translate(2, 'reflect'), cutout(4), mixup]",
     "train.clip": 1,
     "train.accumulate": 2,
     "train.label_smoothing": 0.1,
@@ -86,7 +86,7 @@ def take_steps(program, precision="float32", change=lambda model: None, task=Non
     )
     labels, draws = (
         torch.empty(4, *shape, dtype=dtype, device=META),
-        pipeline.draw(4, np.random.default_rng(0)).to(META),
+        pipeline.draw(np.arange(4), np.random.default_rng(0)).to(META),
     )
     with NoLiterals(), OnlyOnDevice() as watch:
         work.backward(images, labels, draws, 4)

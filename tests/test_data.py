@@ -231,7 +231,9 @@ def test_streaming_gives_the_same_batches(tmp_path, monkeypatch, limit):
 
 def augmented(step, images):
     pipeline = Pipeline(Preprocessing(input=(1, 6, 6), fit=Stretch()), CPU, (step,))
-    batch = pipeline(images[..., None], torch.arange(len(images)), pipeline.draw(len(images), np.random.default_rng(0)))
+    batch = pipeline(
+        images[..., None], torch.arange(len(images)), pipeline.draw(np.arange(len(images)), np.random.default_rng(0))
+    )
     return batch.inputs[0][:, 0], batch.own_share
 
 

@@ -123,11 +123,11 @@ def test_a_missing_partner_is_named(folder, message):
         open_data("set")
 
 
-@pytest.mark.parametrize("step", [Flip(), Translate(by=3), RandomResizedCrop()])
+@pytest.mark.parametrize("step", [Flip(), Translate(by=3), Translate(by=3, border="reflect"), RandomResizedCrop()])
 def test_masks_move_with_their_images_and_are_never_blended(step):
     masks = torch.tensor(10 * TRUE + 10).repeat(20, 1, 1)
     pipeline = Pipeline(Preprocessing(input=(1, 16, 16), fit=Tiles()), CPU, (step,))
-    (x,), moved, _ = pipeline(masks[..., None].float(), masks, pipeline.draw(40, np.random.default_rng(0)))
+    (x,), moved, _ = pipeline(masks[..., None].float(), masks, pipeline.draw(np.arange(40), np.random.default_rng(0)))
     assert not moved.equal(masks) and {*moved.unique().tolist()} <= {10, 20, 30, 255}
     # Only where the image was interpolated between two regions may the two differ.
     is_same = (x[:, 0] - torch.where(moved == 255, 0, moved)).abs() < 1e-3

@@ -18,7 +18,7 @@ from archdsl.training import loop, run
 
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 RECIPE = {
-    "train.augment": "[flip, translate(1), cutout(2), mixup]",
+    "train.augment": "[flip(alternating = true), translate(1), cutout(2), mixup]",
     "train.average": 0.9,
     "train.validation": 0.1,
     "train.epochs": 3,

@@ -35,12 +35,16 @@ class Pipeline:
                 torch.tensor(values, device=device) for values in (preprocessing.mean, preprocessing.std)
             )
 
-    def draw(self, count: int, random: np.random.Generator) -> Tensor:
-        """The random numbers for `count` samples."""
+    def draw(self, order: np.ndarray, random: np.random.Generator, seed: int = 0, epoch: int = 0) -> Tensor:
+        """The random numbers for an epoch, which visits the samples in `order`."""
+        count = len(order)
         draws = random.random((count, len(self.augment), DRAWS), dtype=np.float32)
         for index, step in enumerate(self.augment):
             if isinstance(step, Mixup):
                 draws[:, index, 0] = random.beta(step.alpha, step.alpha, count)
+            elif isinstance(step, Flip) and step.alternating:
+                first = np.random.default_rng([seed, index, 0, 2]).integers(2, size=order.max() + 1)
+                draws[:, index, 0] = (first[order] + epoch) % 2
         return torch.from_numpy(draws)
 
     def normalised(self, images: Tensor) -> Tensor:
@@ -59,6 +63,9 @@ class Pipeline:
                 case Flip():
                     x = _flip(x, random)
                     labels = _flip(labels[..., None], random)[..., 0] if has_masks else labels
+                case Translate(border="reflect"):
+                    x = _translate(x, step.by, random, None)
+                    labels = _translate(labels[..., None], step.by, random, None)[..., 0] if has_masks else labels
                 case Translate():
                     x = _translate(x, step.by, random, 0)  # the mean colour, once normalised
                     labels = _translate(labels[..., None], step.by, random, UNLABELLED)[..., 0] if has_masks else labels
@@ -83,13 +90,24 @@ def _pixels(extent: float, side: int) -> int:
     return min(side, extent if isinstance(extent, int) else round(extent * side))
 
 
-def _translate(x: Tensor, by: float, random: Tensor, fill: int) -> Tensor:
+def _translate(x: Tensor, by: float, random: Tensor, fill: int | None) -> Tensor:
+    """Without `fill`, the border is the image's reflection."""
     images, height, width, _ = x.shape
     down, across = _pixels(by, height), _pixels(by, width)
-    padded = F.pad(x, (0, 0, across, across, down, down), value=fill)
+    if fill is None:
+        padded = _reflected(_reflected(x, 1, down), 2, across)
+    else:
+        padded = F.pad(x, (0, 0, across, across, down, down), value=fill)
     top, left = (random[:, 0] * (2 * down + 1)).long(), (random[:, 1] * (2 * across + 1)).long()
     windows = padded.unfold(1, height, 1).unfold(2, width, 1).permute(0, 1, 2, 4, 5, 3)
     return windows[torch.arange(images, device=x.device), top.clamp(max=2 * down), left.clamp(max=2 * across)]
+
+
+def _reflected(x: Tensor, axis: int, by: int) -> Tensor:
+    """F.pad's reflection, which would refuse a border as wide as the image, and masks of whole numbers on a GPU."""
+    last = x.shape[axis] - 1
+    places = torch.arange(-by, last + by + 1, device=x.device) % max(1, 2 * last)
+    return x.index_select(axis, last - (last - places).abs())
 
 
 def _cutout(x: Tensor, size: float, random: Tensor) -> Tensor:

@@ -64,11 +64,13 @@ class OneCycle(Frozen):
 
 class Flip(Frozen):
     kind: Literal["flip"] = "flip"
+    alternating: StrictBool = False
 
 
 class Translate(Frozen):
     kind: Literal["translate"] = "translate"
     by: Extent
+    border: Literal["mean", "reflect"] = "mean"
 
 
 class Cutout(Frozen):
@@ -160,7 +162,7 @@ PARTS: dict[str, type[Frozen]] = {
 }
 _BY_KIND = Field(discriminator="kind")
 # A bare word is text for these, since a shell takes the quotes off `--set train.task='regression'`.
-TEXT_SETTINGS = ("normalize", "interpolation", "task", "class_weights", "sampling")
+TEXT_SETTINGS = ("normalize", "interpolation", "task", "class_weights", "sampling", "border")
 
 
 class Recipe(Frozen):

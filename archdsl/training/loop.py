@@ -101,7 +101,8 @@ class Trainer:
         epoch, done = divmod(self.step, len(self.sizes))
         title, store, distributed = f"{epoch + 1}/{self.recipe.epochs}", self.stores[TRAIN], self.distributed
         random = np.random.default_rng([self.record.seed, epoch])
-        order, draws = torch.from_numpy(self.task.order(store, random)), self.pipeline.draw(len(store), random)
+        visits = self.task.order(store, random)
+        order, draws = torch.from_numpy(visits), self.pipeline.draw(visits, random, self.record.seed, epoch)
         own_order, own_draws = (
             [batch[distributed.rank :: distributed.size] for batch in whole.split(self.sizes)[done:]]
             for whole in (order, draws.to(distributed.device))

@@ -48,7 +48,7 @@ SLOW_TO_START = ("vgg16", "expnet", "resnet50", "densenet121", "efficientnet", "
 
 def report(title: str, value: float, unit: str, target: float, is_least: bool = False) -> None:
     missed = value < target if is_least else value > target
-    print(f"{title}: {value:.2f} {unit} (target {target:g}{', MISSED' * missed})", flush=True)
+    print(f"{title}: {value:.2f} {unit} (target {target:g}{', MISSED' if missed else ''})", flush=True)
 
 
 def median_seconds(work: Callable[[], object], runs: int) -> float:

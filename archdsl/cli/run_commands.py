@@ -1,6 +1,5 @@
 """The commands that use a trained run."""
 
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -68,9 +67,13 @@ def eval_(run_folder: str, confusion: Path | None, best: bool, device: str | Non
     if scores.confusion is None:
         _warn(f"{run.record.task} has no confusion matrix" if confusion else None)
         return
-    with suppress(*() if confusion else (OSError,)):  # a run may be read-only
-        path = confusion or run.folder / "confusion.png"
+    path = confusion or run.folder / "confusion.png"
+    try:
         draw_confusion(scores.confusion, run.record.classes, path)
+    except OSError:
+        if confusion:  # otherwise nobody asked for it, and a run may be read-only
+            raise
+    else:
         click.echo(f"wrote {path}", err=True)
 
 

@@ -45,8 +45,10 @@ def check(specs: tuple[str, ...], as_json: bool, choices: Choices) -> None:
         echo_json([found.to_json(spec) for spec, diagnostics in results.items() for found in diagnostics])
     else:
         for spec, diagnostics in results.items():
-            is_clean = all(found.severity == "advice" for found in diagnostics)
-            click.echo("".join(f"{found}\n\n" for found in diagnostics) + f"{spec}: ok\n" * is_clean, nl=False)
+            for found in diagnostics:
+                click.echo(f"{found}\n")
+            if all(found.severity == "advice" for found in diagnostics):
+                click.echo(f"{spec}: ok")
     if any(found.severity == "error" for diagnostics in results.values() for found in diagnostics):
         raise SystemExit(1)
 

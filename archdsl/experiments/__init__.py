@@ -1,1 +1,1 @@
-"""Sweeps, their tables and plots, and benchmarks."""
+"""Sweeps, their tables and plots, reports of runs, and benchmarks."""

@@ -60,14 +60,16 @@ def _draw_results(variants: list[Variant], path: str | PathLike[str], x: str, y:
         axes, legend = figure.subplots(), {}
         for index, (name, points) in enumerate(series.items()):
             points.sort(key=lambda point: is_numeric and point[0])
+            positions = [place for place, _ in points]
             means, deviations = zip(*(variant.result(y) or () for _, variant in points), strict=True)
             bars = [sd or 0 for sd in deviations] if any(deviations) else None
             legend[name] = axes.errorbar(
-                [at for at, _ in points], means, bars, fmt="o" + "-" * is_numeric, capsize=3, color=colour_of(index)
+                positions, means, bars, fmt="o-" if is_numeric else "o", capsize=3, color=colour_of(index)
             )
-            for (at, variant), mean in zip(points, means, strict=True) if x in COSTS and along else ():
-                note = _name({along: variant.labels[along]})
-                axes.annotate(note, (at, mean), (5, 5), textcoords="offset points", fontsize=8)
+            if x in COSTS and along:
+                for (place, variant), mean in zip(points, means, strict=True):
+                    note = _name({along: variant.labels[along]})
+                    axes.annotate(note, (place, mean), (5, 5), textcoords="offset points", fontsize=8)
         if is_numeric and 0 < LOG_RANGE * min(places) <= max(places):
             axes.set_xscale("log")
             axes.xaxis.set(major_formatter="{x:g}", minor_formatter=NullFormatter())

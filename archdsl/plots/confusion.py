@@ -27,8 +27,9 @@ def draw_confusion(cells: np.ndarray, classes: Sequence[str], path: Path) -> Non
         if count <= NAMED_CLASSES:
             axes.set_xticks(range(count), classes, rotation=90, fontsize=8)
             axes.set_yticks(range(count), classes, fontsize=8)
-        for row, column in np.argwhere(matrix) if count <= NUMBERED_CLASSES else ():
-            colour = "white" if shares[row, column] > 0.5 else "black"
-            # Counts of pixels are too long to fit.
-            text = f"{matrix[row, column]:.0f}" if matrix.max() < 10_000 else f"{shares[row, column]:.0%}"
-            axes.text(column, row, text, ha="center", va="center", fontsize=8, color=colour)
+        if count <= NUMBERED_CLASSES:
+            for row, column in np.argwhere(matrix):
+                colour = "white" if shares[row, column] > 0.5 else "black"
+                # Counts of pixels are too long to fit.
+                text = f"{matrix[row, column]:.0f}" if matrix.max() < 10_000 else f"{shares[row, column]:.0%}"
+                axes.text(column, row, text, ha="center", va="center", fontsize=8, color=colour)

@@ -33,7 +33,7 @@ def find_steps(network: Network, names: Sequence[str]) -> dict[str, Step]:
     distinct = {(step.name, step.output): step for step in every}
     for step in sorted(distinct.values(), key=lambda step: step.output):
         uses[step.name] += 1
-        steps[step.name + f"#{uses[step.name]}" * (uses[step.name] > 1)] = step
+        steps[f"{step.name}#{uses[step.name]}" if uses[step.name] > 1 else step.name] = step
     steps[MAIN if MAIN not in steps else ""] = network.body
 
     def kind(step: Step) -> str | None:

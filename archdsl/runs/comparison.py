@@ -163,7 +163,7 @@ def _label(variants: list[Variant]) -> None:
     def kinds(*names: str) -> int:
         return len({tuple(own.get(name) for name in names) for own in values})
 
-    chosen = [NETWORK, *[DATA] * (kinds(DATA) > 1)]
+    chosen = [NETWORK, DATA] if kinds(DATA) > 1 else [NETWORK]
     given = [name for variant in variants for run in variant.runs for name in run.record.overrides]
     others = [name for own in values for name in own if name.count(".") < 2]
     for names in ([*given, *OPTIONS], others):

@@ -61,7 +61,7 @@ def stored_specs(program: Program) -> tuple[dict[str, str], dict[str, Any]]:
 
     places: dict[Path, str] = {}
     for path in program.sources.files:
-        options = (f"spec/{f'{number}/' * (number > 1)}{path.name}" for number in count(1))
+        options = (f"spec/{number}/{path.name}" if number > 1 else f"spec/{path.name}" for number in count(1))
         places[path] = next(place for place in options if place.lower() not in map(str.lower, places.values()))
     links = program.sources.links.items()
     fields = {

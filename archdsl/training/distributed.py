@@ -65,5 +65,6 @@ class Distributed:
 
     def share_buffers(self, model: nn.Module) -> None:
         """Each process has its own running statistics. The leader's are the ones that count."""
-        for buffer in model.buffers() if self.size > 1 else ():
-            dist.broadcast(buffer, 0)
+        if self.size > 1:
+            for buffer in model.buffers():
+                dist.broadcast(buffer, 0)

@@ -124,7 +124,8 @@ def _resolved(alone: Program, task: str, inherited: Preprocessing | None, takes_
     if task == SEGMENTATION and isinstance(fit, CenterCrop) and not _is_set(alone, "preprocess"):
         fit = Tiles()
     keeps_every_pixel = isinstance(fit, Tiles) or (isinstance(fit, Stretch) and fit.fraction == 1)
-    if not keeps_every_pixel if task == SEGMENTATION else isinstance(fit, Tiles):
+    suits_task = keeps_every_pixel if task == SEGMENTATION else not isinstance(fit, Tiles)
+    if not suits_task:
         hint = "segmentation takes tiles or stretch, and other tasks take any but tiles"
         raise error("recipe", f"preprocess = {fit.kind} doesn't suit {task}", hint=hint)
     return recipe.model_copy(update={"preprocess": fit})
@@ -133,7 +134,9 @@ def _resolved(alone: Program, task: str, inherited: Preprocessing | None, takes_
 def _check_outputs(network: Network, data: DataSet, has_function: bool) -> None:
     shape = network.output_shape
     TASKS[data.task].check_output(shape.dims, network.input_shape.dims, len(data.classes), data.name)
-    for side in () if has_function else network.side_outputs:
+    if has_function:  # it decides what the side outputs mean
+        return
+    for side in network.side_outputs:
         if side.weight and network.shapes[side.step.output] != shape:
             message = f"the side output {side.key!r} has a weight in the loss, but it doesn't score the classes"
             raise error("task", message, side.span, "give it weight = 0")

@@ -60,8 +60,10 @@ class Worker:
 
     def cause_of_death(self) -> str:
         code = self.process.wait()
-        how = f"exited with code {code}" if code >= 0 else f"was killed by signal {-code} ({signal.strsignal(-code)})"
-        return f"its process {how}" + "; memory may have run out" * (code == -9)
+        if code >= 0:
+            return f"its process exited with code {code}"
+        killed = f"its process was killed by signal {-code} ({signal.strsignal(-code)})"
+        return f"{killed}; memory may have run out" if -code == signal.SIGKILL else killed
 
 
 def train_all(sweep: Sweep, devices: Sequence[str], display: Display) -> None:

@@ -32,6 +32,8 @@ NAME_LENGTH = 100
 PASSES_A_STEP = 3
 # Left out of the identity by which earlier runs are looked up, and compared one by one.
 LOOSE = ("seed", "precision", "digests", "reset")
+# Every variant would meet one of these, and slowly, so the first ends the plan.
+DATA_ERRORS = ("data", "image", "mask", "download", "file")
 
 
 class Job(NamedTuple):
@@ -79,13 +81,7 @@ class Sweep:
                 self._add(replace(base, spec=spec, overrides={**base.overrides, **varied}), varied)
             except ArchError as problem:
                 for found in problem.diagnostics:
-                    if found.code in (
-                        "data",
-                        "image",
-                        "mask",
-                        "download",
-                        "file",
-                    ):  # every variant would meet it, slowly
+                    if found.code in DATA_ERRORS:
                         raise
                     note = f"in the variant {_title(spec, varied)}"
                     problems.setdefault(str(found), found._replace(notes=(*found.notes, note)))
@@ -116,7 +112,7 @@ class Sweep:
 
     def _new_folder(self, title: str) -> Path:
         stem = re.sub(r"[^\w.=+-]+", "_", title).strip("._").encode()[:NAME_LENGTH].decode(errors="ignore")
-        names = (stem + f"-{number}" * (number > 1) for number in count(1))
+        names = (f"{stem}-{number}" if number > 1 else stem for number in count(1))
         name = next(name for name in names if name.lower() not in self._names)
         self._names.add(name.lower())
         return self.folder / name

@@ -52,9 +52,15 @@ def test_a_copy_is_pinned_runs_beside_the_step_before_and_is_waited_for(monkeypa
     assert log == [*one, "step 0", *one, "step 1", "python waits for step 0", *one, "step 2"]
 
 
-def pooling_model():
+class OwnPool(nn.Module):
+    def forward(self, x):
+        return F.avg_pool2d(x, 3, 1, 1)
+
+
+def pooling_model(is_own=False):
     torch.manual_seed(0)
-    return nn.Sequential(nn.Conv2d(3, 4, 3), nn.AvgPool2d(3, 1, 1), nn.Conv2d(4, 4, 1), nn.AvgPool2d(2))
+    pool = OwnPool() if is_own else nn.AvgPool2d(3, 1, 1)
+    return nn.Sequential(nn.Conv2d(3, 4, 3), pool, nn.Conv2d(4, 4, 1), nn.AvgPool2d(2))
 
 
 def first_gradient(model, x):
@@ -62,8 +68,9 @@ def first_gradient(model, x):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_a_padded_average_pool_gets_right_gradients(monkeypatch, device):
-    model, x, pool = pooling_model(), torch.randn(2, 3, 8, 8), F.avg_pool2d
+@pytest.mark.parametrize("is_own", [False, True])
+def test_a_padded_average_pool_gets_right_gradients(monkeypatch, device, is_own):
+    model, x, pool = pooling_model(is_own), torch.randn(2, 3, 8, 8), F.avg_pool2d
     expected = first_gradient(model, x)
     x = x.to(device, memory_format=torch.channels_last)
 

@@ -11,16 +11,20 @@ def place(model: nn.Module, device: torch.device, optimize: bool) -> nn.Module:
     """Call it before making the optimiser, whose state takes the weights' layout."""
     model = model.to(device)
     if device.type == "mps":  # several of its backward passes fail on channels-last maps (pytorch#175189, #175190)
-        model.register_forward_pre_hook(_contiguous)
+        give_contiguous_inputs(model)
     if device.type == "cuda" and optimize:
         for module in model.modules():
             if isinstance(module, nn.Conv2d | nn.ConvTranspose2d):
                 module.to(memory_format=torch.channels_last)  # or cuDNN would convert the weights at every call
-    padded = [pool for pool in _average_pools(model) if torch.tensor(pool.padding).any()]
+    padded = list(filter(_may_pool_with_padding, model.modules()))
     if padded and not _padded_pools_work(device):
         for pool in padded:
-            pool.register_forward_pre_hook(_contiguous)
+            give_contiguous_inputs(pool)
     return model
+
+
+def give_contiguous_inputs(module: nn.Module) -> None:
+    module.register_forward_pre_hook(_contiguous)
 
 
 def compiles_correctly(model: nn.Module, device: torch.device) -> bool:
@@ -30,6 +34,12 @@ def compiles_correctly(model: nn.Module, device: torch.device) -> bool:
 
 def _average_pools(model: nn.Module) -> list[nn.AvgPool1d | nn.AvgPool2d | nn.AvgPool3d]:
     return [module for module in model.modules() if isinstance(module, nn.AvgPool1d | nn.AvgPool2d | nn.AvgPool3d)]
+
+
+def _may_pool_with_padding(module: nn.Module) -> bool:
+    if isinstance(module, nn.AvgPool1d | nn.AvgPool2d | nn.AvgPool3d):
+        return bool(torch.tensor(module.padding).any())
+    return "avg_pool2d" in getattr(getattr(module.forward, "__code__", None), "co_names", ())  # an op of the user's own
 
 
 def _contiguous(module: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:

@@ -8,21 +8,27 @@ import json
 import os
 import shutil
 import stat
+from argparse import Namespace
 from dataclasses import fields
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
+import torch.nn.functional as F
 from photos import make_folder, save
 from PIL import Image
 from safetensors.torch import load_file
 from test_resume import stop_at
+from torch import nn
 
 import archdsl
 from archdsl import ArchError
 from archdsl.data import store
 from archdsl.runs.record import Settings
 from archdsl.training import request
+from archdsl.training.digests import object_digest
+from archdsl.training.run import locked
 
 FORMAT_1 = Path(__file__).parent / "format1"
 SIDED = """network S(input = 3x8x8, classes = 2, aux = 0.3) {
@@ -123,6 +129,52 @@ def test_a_runs_files_follow_the_umask_and_killed_saves_are_cleared(fit):
         (run.folder / name).touch()
     archdsl.resume(run)
     assert not list(run.folder.glob("*tmp*"))
+
+
+def test_using_a_run_clears_a_killed_save_but_no_live_one(fit):
+    run = fit(make_folder(Path("set"), 3))
+    (scratch := run.folder / ".checkpoint.safetensors.77.tmp").touch()
+    archdsl.load(run)
+    os.utime(scratch, (0, 0))
+    with locked(run.folder):
+        archdsl.load(run)
+    assert scratch.exists()
+    archdsl.load(run)
+    assert not scratch.exists()
+
+
+def loss_with(setting):
+    return lambda outputs, targets: (outputs, targets, setting)
+
+
+def module_with(**settings):
+    torch.manual_seed(0)
+    return (
+        nn.TransformerEncoderLayer(2, 1, 2, **settings) if "activation" in settings else nn.Conv2d(1, 1, 3, **settings)
+    )
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda n: loss_with(n),
+        lambda n: loss_with({"weights": [1, n]}),
+        lambda n: loss_with(Namespace(beta=n)),
+        lambda n: loss_with(np.array([n])),
+        lambda n: loss_with(nn.CrossEntropyLoss(label_smoothing=n / 10)),
+        lambda n: loss_with(loss_with(n)),
+        lambda n: loss_with([F.l1_loss, F.mse_loss][n - 1]),
+        lambda n: module_with(stride=n),
+        lambda n: module_with(activation=["relu", "gelu"][n - 1]),
+    ],
+)
+def test_a_loss_or_a_module_counts_by_every_setting_that_it_refers_to(make):
+    assert object_digest(make(1)) == object_digest(make(1)) != object_digest(make(2))
+
+
+def test_reset_without_pretrained_weights_is_refused(fit):
+    with pytest.raises(ArchError, match="not given"):
+        archdsl.load(fit(make_folder(Path("set"), 3)), reset="fc")
 
 
 @pytest.mark.parametrize("function", ["load", "analyze", "resume", "predictor", "batches", "rank"])

@@ -27,7 +27,7 @@ from archdsl.elaborate import bundled_specs, elaborate
 from archdsl.runs.record import Outputs, Settings
 from archdsl.runtime import main_output
 from archdsl.tasks import TASKS
-from archdsl.training import loop
+from archdsl.training import loop, predictor
 
 LINEAR, PIXELWISE = "global_avgpool -> fc: linear(classes)", "conv(classes, 3, padding = 1)"
 
@@ -266,9 +266,41 @@ def test_regression_leaves_out_a_bundled_classifiers_augmentation_but_not_the_us
 
 
 def test_a_bounded_output_learns_its_targets_as_they_are(fit):
-    x = torch.randn(40, 1, 1, 1)
-    run = fit(TensorDataset(x, x.sigmoid().flatten()), f"{LINEAR} -> sigmoid", {"task": "regression"}, epochs=8, lr=0.3)
+    x = torch.randn(40, 1, 1, 1, generator=torch.Generator().manual_seed(0))
+    run = fit(TensorDataset(x, x.sigmoid().flatten()), f"{LINEAR} -> sigmoid", {"task": "regression"}, epochs=20, lr=0.1)
     assert run.metrics()[-1]["test_r2"] > 0.95
+
+
+@pytest.mark.parametrize(
+    ("steps", "is_in_weights"),
+    [
+        (LINEAR, True),
+        ("conv(2, 1) -> relu -> conv(classes, 1) -> global_avgpool", True),
+        ("global_avgpool -> linear(classes, bias = false)", False),
+        (f"{LINEAR} -> leaky_relu", False),
+    ],
+)
+def test_every_form_of_a_regressions_module_gives_the_files_own_units(fit, always_fast, steps, is_in_weights):
+    run = fit(make_table(Path("set"), "regression", 10), steps)
+    predict, image = archdsl.predictor(run), "set/images/0.png"
+    x, expected = predict.transform(image)[None], torch.tensor([[*predict(image)[0]["values"].values()]])
+    models = [predict.model, archdsl.load(run), archdsl.optimize(archdsl.load(run, optimize=True), inference=True)]
+    if is_in_weights:
+        models.append(archdsl.load("net.arch"))
+        models[-1].load_state_dict(archdsl.load(run).state_dict())
+    for y in (*(model(x) for model in models), archdsl.features(run, "output")(x)["output"]):
+        torch.testing.assert_close(y, expected, rtol=1e-5, atol=1e-5)
+    assert archdsl.features(run, "global_avgpool")(x)
+
+
+def test_a_predictor_takes_the_fast_path_for_many_images(fit, always_fast, monkeypatch):
+    monkeypatch.setattr(predictor, "WORTH_OPTIMIZING", 3)
+    data = make_folder(Path("set"), 3)
+    predict = archdsl.predictor(fit(data, LINEAR, optimize=True), device="cpu")
+    (alone,) = predict(data / "blue/0.png")
+    assert "not optimised" in archdsl.explain(predict.scorer.model)
+    assert predict(data)[0]["predictions"][0] == pytest.approx(alone["predictions"][0])
+    assert "fused" in archdsl.explain(predict.scorer.model)
 
 
 def test_a_stopped_segmentation_run_resumes_to_the_same_bits(fit, monkeypatch):

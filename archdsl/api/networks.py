@@ -29,7 +29,8 @@ def program_and_model(
     if is_run(spec):
         from ..training.run import Run
 
-        return program, Run.open(spec).trained(program.network, best)
+        run = Run.open(spec)
+        return program, run.in_own_units(run.trained(program.network, best), program.network)
     if best:
         raise error("argument", f"only a run has best weights, and {spec} is a spec")
     from ..runtime import build
@@ -56,18 +57,14 @@ def load(
     """
     program, model = program_and_model(spec, parameters, network, best)
     if pretrained or reset:
-        from ..training.pretrained import by_label, fetch, load_all
+        from ..training.pretrained import by_label, fetch_all, load_all
 
-        sources = {label: fetch(source) for label, source in sorted(by_label(pretrained).items())}
-        load_all(model, program.network, sources, several(reset))
+        fresh = several(reset)
+        load_all(model, program.network, fetch_all(by_label(pretrained), fresh), fresh)
     if optimize:
         from ..fastpath import optimized
 
         model = optimized(model, program.network)
-    if is_run(spec):
-        from ..training.run import Run
-
-        return Run.open(spec).in_own_units(model)
     return model
 
 

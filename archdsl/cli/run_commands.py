@@ -105,7 +105,7 @@ def predict(
     if not wants_masks:
         require_suffix(output, ("csv",), "-o")
     paths, warnings = images_of(images)
-    predictor = Predictor(run, **options, images=len(paths))
+    predictor = Predictor(run, **options)
     _warn(*warnings, cut_from(paths, predictor.preprocessing))
     masks = MaskFolder(output, paths, predictor.classes) if output and wants_masks else None
     results = []
@@ -152,7 +152,7 @@ def export(spec: str, output: Path, preprocess: bool, best: bool, choices: Choic
         about, note = {}, "its weights are untrained"
         if is_run(spec):
             run = Run.open(spec)
-            model, about = run.in_own_units(model), description(run.record, program.network.input_shape.dims, False)
+            about = description(run.record, program.network.input_shape.dims, False)
             note = "it takes images normalised as its metadata says" if run.record.preprocessing else "it is trained"
         gap = export(model, shapes, output, about)
     click.echo(f"wrote {output} (relative error {gap:.0e}); {note}", err=True)

@@ -11,7 +11,7 @@ from torch.utils._pytree import TreeSpec, tree_flatten, tree_map_only, tree_unfl
 
 from ..diagnostics import error
 from .any_module import CPU, can_capture, captured, listening, run_graph
-from .module import fast_path_of
+from .module import fast_path_of, is_hooked
 from .plan import Plan
 from .runner import MOST_PLANS, Runner, is_eager, signature
 
@@ -98,7 +98,7 @@ class Snapshot(nn.Module):
             graphs.append(_Graph(runner, inputs, run_graph(runner, inputs)))
             return graphs[-1].outputs
 
-        path = fast_path_of(self._model)
+        path = None if is_hooked(self._model) else fast_path_of(self._model)  # its graph would skip the hook
         if path and not named and (prepared := path.prepared(self._model, arguments)):
             graph, runner, inputs = prepared
             outputs = graph.returned(run(runner, inputs))

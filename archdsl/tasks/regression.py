@@ -29,6 +29,8 @@ class InOwnUnits:
         return y * y.new_tensor(self.std) + y.new_tensor(self.mean)
 
     def __call__(self, module: nn.Module, inputs: Any, outputs: Any) -> Any:
+        if isinstance(outputs, Mapping) and MAIN not in outputs:  # only features are asked for
+            return outputs
         main = self.convert(named_outputs(outputs)[MAIN])
         return {**outputs, MAIN: main} if isinstance(outputs, Mapping) else main
 

@@ -154,6 +154,25 @@ def _divided(whole: DataSet, recipe: Recipe, seed: int) -> DataSet:
     return data
 
 
+def _recipe_changes(alone: Program, task: str, has_function: bool) -> dict[str, Any]:
+    """The settings that the task would have otherwise, of those that the user didn't choose."""
+    wanted = TASKS[task].adapted(alone.recipe, alone.bundled_settings, has_function)
+    return {
+        name: value
+        for name, value in wanted.items()
+        if value != getattr(alone.recipe, name) and not _is_set(alone, name)
+    }
+
+
+def _object_digests(request: Request, sources: dict[str, pretrained.Pretrained]) -> dict[str, str]:
+    digests = {f"pretrained {label}".strip(): object_digest(source.weights) for label, source in sources.items()}
+    if request.module is not None:
+        digests["module"] = object_digest(request.module)
+    if request.loss is not None:
+        digests["loss"] = object_digest(request.loss, without=request.module)
+    return digests
+
+
 def plan_of(request: Request, look: Look = look_at) -> Plan:
     """A caller with many requests passes a `look` that remembers."""
     alone, has_function, is_module = unfitted(request), request.loss is not None, request.module is not None
@@ -162,16 +181,11 @@ def plan_of(request: Request, look: Look = look_at) -> Plan:
     if not (is_custom or takes_one_image(alone.network)):
         raise error("task", f"{alone.network.name} takes {alone.network.ends[0]}, and not one image", hint=OWN_LOSS)
     named = pretrained.of_recipe(alone) | request.pretrained
-    if request.reset and not named:
-        raise error("argument", "--reset picks layers to leave out of --pretrained, which is not given")
-    sources = {label: pretrained.fetch(named[label]) for label in sorted(named)}  # the whole, and then its parts
+    sources = pretrained.fetch_all(named, request.reset)
     whole, digests, digest = look(
         request.data, request.data_dir, asked.splits, CUSTOM if is_custom else asked.task, asked.targets
     )
-    changes = TASKS[whole.task].adapted(asked, alone.bundled_settings, has_function)
-    changes = {
-        name: value for name, value in changes.items() if value != getattr(asked, name) and not _is_set(alone, name)
-    }
+    changes = _recipe_changes(alone, whole.task, has_function)
     alone = alone._replace(recipe=asked.model_copy(update=changes))
     TASKS[whole.task].check_recipe(alone.recipe, has_function)
     data = _divided(whole, asked, request.seed)
@@ -193,15 +207,13 @@ def plan_of(request: Request, look: Look = look_at) -> Plan:
     check = None if is_module else lambda network: _check_outputs(network, data, has_function)
     program = fitted(request, alone, data, shapes, check)._replace(recipe=recipe)
 
-    objects = {f"pretrained {label}".strip(): source.weights for label, source in sources.items()}
-    objects |= {name: value for name in ("module", "loss") if (value := getattr(request, name)) is not None}
     settings = Settings(
         **request.settings(),
         task=whole.task,
         classes=tuple(whole.classes),
         input=_input_of(program.network),
         recipe=recipe,
-        digests={"data": digest} | {name: object_digest(value) for name, value in objects.items()},
+        digests={"data": digest} | _object_digests(request, sources),
         pretrained=", ".join(f"{label}={named[label]}" if label else named[label] for label in sources) or None,
     )
     warnings = [*whole.warnings, *content_warnings(whole)]

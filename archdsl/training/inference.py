@@ -31,7 +31,7 @@ from .evaluation import Scorer
 from .feeding import normalised, unscaled
 from .fitting import fitted, takes_one_image, unfitted
 from .hardware import advising_on_memory, choose_device, seeded, tuned_process
-from .placement import place
+from .placement import give_contiguous_inputs, place
 from .request import Request
 from .run import Run
 from .sizing import input_choices
@@ -48,20 +48,27 @@ def preprocessing_of(run: Run) -> Preprocessing:
     return run.record.preprocessing
 
 
-def scorer_of(run: Run, best: bool, device: torch.device, images: int = 0) -> Scorer:
+def scorer_of(run: Run, best: bool, device: torch.device) -> Scorer:
     record, how = run.record, preprocessing_of(run)
-    network = None if run.module is not None else run.program().network
-    model, outputs = place(run.trained(network, best), device, optimize=False), record.outputs
+    model, outputs = place(run.trained(best=best), device, optimize=False), record.outputs
+    if record.module:
+        give_contiguous_inputs(model)
     if outputs.endings is None:
         outputs = Outputs(endings=probe(model, how.input, device)[0])
-    if network and record.optimize and images >= WORTH_OPTIMIZING and device.type != "mps":
-        from ..fastpath import optimized
-        from ..fastpath.snapshot import Snapshot
-
-        model = optimized(place(model, device, optimize=True), network)
-        model = Snapshot(model, "float32") if device == CPU else model
     task = TASKS[record.task](record, outputs, device)
     return Scorer(model, task, Pipeline(how, device), record.recipe.images_at_once())
+
+
+def sped_up_scorer(scorer: Scorer, run: Run) -> Scorer:
+    """On the fast path, if the run has a spec and was trained on it."""
+    device = scorer.task.device
+    if run.record.module or not run.record.optimize or device.type == "mps":
+        return scorer
+    from ..fastpath import optimized
+    from ..fastpath.snapshot import Snapshot
+
+    model = optimized(place(scorer.model, device, optimize=True), run.program().network)
+    return scorer._replace(model=Snapshot(model, "float32") if device == CPU else model)
 
 
 def split_of(run: Run, data: Any, data_dir: Any, split: str | None) -> tuple[str, Samples, DataSet]:
@@ -133,5 +140,7 @@ def untrained(request: Request, split: str | None, images: int) -> tuple[Program
 @tuned_process()
 def evaluate(run: Run, samples: Samples, best: bool = False, device: str | None = None) -> Scores:
     with Distributed(choose_device(device)) as distributed, advising_on_memory(run.record.recipe.batch):
-        scorer = scorer_of(run, best, distributed.device, len(samples))
+        scorer = scorer_of(run, best, distributed.device)
+        if len(samples) >= WORTH_OPTIMIZING:
+            scorer = sped_up_scorer(scorer, run)
         return scorer.score(scorer.task.store(samples, run.record.preprocessing, keeps=False), distributed)

@@ -17,7 +17,7 @@ from ..data.images import decode
 from ..data.samples import SEGMENTATION, Samples
 from ..diagnostics import error
 from .hardware import advising_on_memory, choose_device
-from .inference import CPU, preprocessing_of, scorer_of
+from .inference import CPU, WORTH_OPTIMIZING, preprocessing_of, scorer_of, sped_up_scorer
 from .run import Run
 
 TOP = 3
@@ -48,10 +48,10 @@ def images_of(given: Any) -> tuple[list[Any], list[str]]:
 class Predictor:
     """Called with a path, a PIL image or a list of them, it gives the list that `predict --json` does."""
 
-    def __init__(self, run: Run, best: bool = False, device: str | None = None, images: int = 0) -> None:
-        """`images` is how many there will be, if that is known."""
+    def __init__(self, run: Run, best: bool = False, device: str | None = None) -> None:
         self.run, self.best, self.preprocessing = run, best, preprocessing_of(run)
-        self.scorer = scorer_of(run, best, choose_device(device), images)
+        self.scorer = scorer_of(run, best, choose_device(device))
+        self._is_sped_up = False
         self.task, self.classes = self.scorer.task, list(run.record.classes)
 
     def __repr__(self) -> str:
@@ -80,7 +80,10 @@ class Predictor:
     def each(self, images: list[Path | Image.Image], top: int = TOP) -> Iterator[dict[str, Any]]:
         if not images:
             return
-        samples = Samples(images, np.zeros((len(images), len(self.classes))))
+        if len(images) >= WORTH_OPTIMIZING and not self._is_sped_up:
+            self._is_sped_up = True
+            self.scorer = sped_up_scorer(self.scorer, self.run)
+        samples = Samples(images, np.zeros((len(images), 1)))
         store = self.task.store(samples, self.preprocessing, keeps=False)
         with advising_on_memory(self.scorer.batch):
             for image, prediction in zip(images, self.scorer.predictions(store, top), strict=True):

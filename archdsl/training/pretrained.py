@@ -75,6 +75,13 @@ def fetch(source: str) -> Pretrained:
     return Pretrained(source, load_tensors(path)[0] if path.suffix == ".safetensors" else _torch_file(path))
 
 
+def fetch_all(named: Mapping[str, str], reset: Sequence[str]) -> dict[str, Pretrained]:
+    """By label: the whole network's source, and then those of its parts."""
+    if reset and not named:
+        raise error("argument", "--reset picks layers to leave out of --pretrained, which is not given")
+    return {label: fetch(named[label]) for label in sorted(named)}
+
+
 def leading(sources: Mapping[str, Pretrained], is_overridden: bool) -> Pretrained | None:
     """The source whose preprocessing the run takes."""
     known = [(source, source.preprocessing) for source in sources.values() if source.preprocessing]

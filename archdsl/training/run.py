@@ -1,10 +1,12 @@
 """A run with its tensors."""
 
 import copy
+import os
+import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from filelock import FileLock, Timeout
 from safetensors import SafetensorError, safe_open
@@ -12,12 +14,15 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 
 from ..data.catalog import require_one_meaning
-from ..diagnostics import error
+from ..diagnostics import ArchError, error
 from ..ir import Network
 from ..runs.folder import BEST, LOCK, WEIGHTS, RunFolder, require_location
 from ..runtime import build
 from ..support.files import replacing
-from ..tasks.regression import InOwnUnits
+from .units import to_own_units
+
+# A lock may not reach the other machines of a cluster, so a save also counts as live for this long.
+STALE_SECONDS = 60
 
 
 def _unshared(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
@@ -64,6 +69,22 @@ class Run(RunFolder):
     module: nn.Module | None = None
     loss: Callable[[Any, Any], Tensor] | None = None
 
+    @classmethod
+    def open(cls, folder: str | os.PathLike[str]) -> Self:
+        run = super().open(folder)
+        run.clear_killed_saves()
+        return run
+
+    def clear_killed_saves(self) -> None:
+        """Their scratch files are as large as a checkpoint, and the run may never be resumed."""
+        with suppress(ArchError, OSError):  # it may be in use, or read-only
+            # Ours, and those that safetensors makes beside them. Other files are written without the lock.
+            found = [*self.folder.glob(".*.safetensors.*.tmp"), *self.folder.glob(".tmp??????")]
+            if found and time.time() - max(path.stat().st_mtime for path in found) > STALE_SECONDS:
+                with locked(self.folder):
+                    for path in found:
+                        path.unlink()
+
     def data_arguments(self, data: Any, data_dir: Any) -> tuple[Any, Any, tuple[str, ...], str, tuple[str, ...]]:
         """What opens the data set that the user names, or else the run's own."""
         record = self.record
@@ -88,10 +109,10 @@ class Run(RunFolder):
         self.load_into(model, self.weights(best))
         return model.eval()
 
-    def in_own_units(self, model: nn.Module) -> nn.Module:
+    def in_own_units(self, model: nn.Module, network: Network | None = None) -> nn.Module:
         """The trained `model`, made to give a regression's values as the data has them."""
-        if self.record.outputs.std:
-            model.register_forward_hook(InOwnUnits(self.record.outputs))
+        if how := self.record.preprocessing:
+            to_own_units(model, network.input_shape.dims if network else how.input, self.record.outputs)
         return model
 
     def load_into(self, model: nn.Module, weights: Mapping[str, Tensor]) -> None:

@@ -11,6 +11,9 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from archdsl.data.augment import Pipeline
+from archdsl.data.samples import Samples
+from archdsl.data.survey import FACTS
+from archdsl.data.transforms import divided
 from archdsl.elaborate import bundled_specs, elaborate
 from archdsl.ir.recipe import Preprocessing
 from archdsl.runs.record import Outputs, Settings
@@ -23,7 +26,7 @@ from archdsl.training.optimizer import Optimizer
 
 META = torch.device("meta")
 EVERYTHING = {
-    "train.augment": "[random_resized_crop, flip, translate(2), translate(2, 'reflect'), cutout(4), mixup]",
+    "train.augment": "[random_resized_crop, flip, vertical_flip, translate(2, 'reflect'), translate(2), cutout(4), mixup, cutmix]",
     "train.clip": 1,
     "train.accumulate": 2,
     "train.label_smoothing": 0.1,
@@ -71,7 +74,9 @@ def take_steps(program, precision="float32", change=lambda model: None, task=Non
     for group in optimizer.torch.param_groups:
         group["lr"] = torch.tensor(group["lr"], device=META)
     channels, height, width = network.input_shape.dims
-    pipeline = Pipeline(Preprocessing(input=(channels, height, width), fit=recipe.preprocess), META, recipe.augment)
+    how = Preprocessing(input=(channels, height, width), fit=recipe.preprocess)
+    in_batches = divided(recipe.augment, Samples([], np.zeros(0), facts=np.zeros(0, FACTS)), how)[1]
+    pipeline = Pipeline(how, META, in_batches)
     side_weights = {side.key: side.weight for side in network.side_outputs if side.weight}
     classes, *size = network.output_shape.dims
     task = task or ("segmentation" if size else "classification")
@@ -115,6 +120,11 @@ def test_every_setting_stays_on_the_device(optimizer, precision):
 def test_every_loss_of_every_task_stays_on_the_device(net, task, loss):
     path = net("conv(3, 1)" if task == "segmentation" else "flatten -> linear(3)")
     take_steps(elaborate(path, {**EVERYTHING, "train.loss": loss}), task=task)
+
+
+@pytest.mark.parametrize("task", ["classification", "multilabel"])
+def test_a_threshold_on_mixed_targets_stays_on_the_device(net, task):
+    take_steps(elaborate(net("flatten -> linear(3)"), {**EVERYTHING, "train.loss": "bce(0.2)"}), task=task)
 
 
 @pytest.mark.parametrize(

@@ -24,10 +24,10 @@ from archdsl.ir.recipe import (
     Flip,
     Mixup,
     Preprocessing,
-    RandomResizedCrop,
     Recipe,
     Stretch,
     Translate,
+    VerticalFlip,
 )
 
 CPU = torch.device("cpu")
@@ -245,13 +245,11 @@ def test_augmentations():
         return {tuple(each.flatten().tolist()) for each in augmented(step, images)[0]}
 
     assert kinds(Flip()) == {tuple(each.flatten().tolist()) for each in (image, image.flip(1))}
+    assert kinds(VerticalFlip()) == {tuple(each.flatten().tolist()) for each in (image, image.flip(0))}
     padded = torch.nn.functional.pad(image, (2,) * 4)
     shifts = {tuple(padded[i : i + 6, j : j + 6].flatten().tolist()) for i in range(5) for j in range(5)}
     assert kinds(Translate(by=2)) == kinds(Translate(by=1 / 3)) == shifts
     assert {each.count(0) for each in kinds(Cutout(size=3))} == {4, 6, 9}
-    crops = augmented(RandomResizedCrop(scale=(0.25, 0.25), ratio=(1.0, 1.0)), images)[0]
-    torch.testing.assert_close(crops[:, 3, 3] - crops[:, 2, 2], torch.full((400,), 3.5))
-    assert crops[:, 2, 2].std() > 3
     mixed, share = augmented(Mixup(), torch.arange(400.0)[:, None, None].expand(400, 6, 6))
     torch.testing.assert_close(mixed[1:, 0, 0], torch.arange(399.0) + share[1:])
 

@@ -1,8 +1,10 @@
 """The network gets the data that the user has, and what is left out or cut off is named."""
 
+import io
 import json
 import shutil
 import struct
+import time
 import zlib
 from pathlib import Path
 
@@ -19,6 +21,7 @@ from archdsl import ArchError
 from archdsl.data.catalog import open_data
 from archdsl.data.images import decode
 from archdsl.data.splits import for_training
+from archdsl.data.store import Store
 from archdsl.data.survey import FACTS, surveyed
 from archdsl.ir.recipe import CenterCrop, Preprocessing, Recipe, Stretch
 from archdsl.training.sizing import input_choices
@@ -169,7 +172,7 @@ def test_copies_across_the_users_own_splits_are_counted(fit, capsys):
     ],
 )
 def test_a_shared_aspect_ratio_is_kept(sizes, expected):
-    facts = np.array([(0, 3, *size, 1, 0, 0) for size in sizes], FACTS)
+    facts = np.array([(0, 3, *size, 1, 0, 0, 0) for size in sizes], FACTS)
     assert input_choices(facts, (3, 224, 224), CenterCrop())[0] == (3, *expected)
 
 
@@ -201,3 +204,41 @@ def test_one_sigmoid_can_stand_for_two_classes(fit, cli):
     x, labels = next(archdsl.batches(run))
     expected = torch.nn.functional.binary_cross_entropy(archdsl.load(run)(x)[:, 0], labels.float())
     assert json.loads(cli("eval", run.folder, "--json").stdout)["loss"] == pytest.approx(expected.item(), rel=1e-3)
+
+
+class Listed:
+    """A Dataset whose items come from a function."""
+
+    def __init__(self, item, targets=None):
+        self.item, self.targets = item, targets
+
+    def __len__(self):
+        return 20
+
+    def __getitem__(self, index):
+        return self.item(index)
+
+
+def test_a_datasets_items_count_and_not_a_list_of_targets_that_they_override():
+    data = Listed(lambda index: (torch.zeros(1, 2, 2), index % 2), targets=list(range(20)))
+    assert open_data(data).splits["train"].labels.tolist() == [0, 1] * 10
+
+
+@pytest.mark.parametrize("task", ["classification", "regression", "multilabel"])
+def test_targets_that_a_random_transform_changes_are_refused(task):
+    with pytest.raises(ArchError, match="another target each time"):
+        open_data(Listed(lambda index: (torch.zeros(1, 2, 2), torch.randint(2, (1,)))), task=task)
+
+
+def test_a_dataset_that_shares_a_file_position_is_read_by_one_thread(monkeypatch):
+    monkeypatch.setattr("archdsl.data.threads.WORKERS", 4)
+    file = io.BytesIO(bytes(range(20)))
+
+    def item(index):
+        file.seek(index)
+        time.sleep(0.001)
+        return torch.full((1, 2, 2), file.read(1)[0], dtype=torch.uint8), index
+
+    samples = surveyed(open_data(Listed(item))).splits["train"]
+    store = Store(samples, Preprocessing(input=(1, 2, 2), fit=Stretch()), torch.device("cpu"))
+    assert all(images[:, 0, 0, 0].tolist() == own.tolist() for images, own in store.batches(torch.arange(20).split(2)))

@@ -139,7 +139,9 @@ def test_masks_move_with_their_images_and_are_never_blended(step):
 def test_crops_cover_large_images_and_pad_small_ones(fit_, count):
     samples = surveyed(open_data(make_scenes(Path("set"), 2, [(24, 32), (6, 4)]))).splits["train"]
     crops = Crops(samples, Preprocessing(input=(3, 8, 8), fit=fit_), CPU)
-    (images, masks), (again, _), (other, _) = (next(crops.batches([torch.arange(count)], [seed])) for seed in (0, 0, 1))
+    (images, masks), (again, _), (other, _) = (
+        next(crops.batches([torch.arange(count)], [torch.arange(count) + seed])) for seed in (0, 0, 99)
+    )
     assert len(crops) == count and images.equal(again) and images.equal(other) == (count == 2)
     assert (2 - images.argmax(3) == masks)[masks != 255].all()
     assert (masks[-1] != 255).sum() == (20 if count > 2 else 56)

@@ -7,10 +7,12 @@ import subprocess
 import sys
 import time
 
+import numpy as np
 import pytest
 import torch
 from photos import TINY, make_folder
 from safetensors.torch import load_file
+from torch.nn.functional import cross_entropy
 
 import archdsl
 from archdsl import ArchError
@@ -74,6 +76,31 @@ def test_ctrl_c_saves_and_resuming_is_exact(job, always_fast, monkeypatch, optim
         with pytest.raises(KeyboardInterrupt):
             archdsl.resume("broken", device="cpu")
     archdsl.resume("broken", device="cpu")
+    assert_same_run("whole", "broken")
+
+
+class Noisy(torch.utils.data.Dataset):
+    """Its transform draws from each of the three global generators."""
+
+    def __len__(self):
+        return 40
+
+    def __getitem__(self, index):
+        return torch.rand(3, 8, 8) * random.random() * np.random.rand(), index % 2
+
+
+@pytest.mark.parametrize("case", ["single images", "a Dataset", "a Dataset and a loss"])
+def test_resuming_replays_random_transforms(job, monkeypatch, case):
+    steps = "[repeated(2), random_resized_crop(size = 6), rand_augment, random_erasing(fill = 'noise'), mixup, cutmix]"
+    data, loss = job[1] if case == "single images" else Noisy(), cross_entropy if "loss" in case else None
+    recipe = {**RECIPE, "train.augment": steps if case == "single images" else "[]", "train.epochs": 2}
+    options = {"set": recipe, "loss": loss, "optimize": False, "precision": "float32", "quiet": True, "device": "cpu"}
+    monkeypatch.setattr(loop.Trainer, "_draw", lambda trainer: None)
+    archdsl.train(job[0], data, out="whole", **options)
+    stop_at(monkeypatch, (5,))
+    with pytest.raises(KeyboardInterrupt):
+        archdsl.train(job[0], data, out="broken", **options)
+    archdsl.resume("broken", data, loss=loss, device="cpu")
     assert_same_run("whole", "broken")
 
 

@@ -267,7 +267,9 @@ def test_regression_leaves_out_a_bundled_classifiers_augmentation_but_not_the_us
 
 def test_a_bounded_output_learns_its_targets_as_they_are(fit):
     x = torch.randn(40, 1, 1, 1, generator=torch.Generator().manual_seed(0))
-    run = fit(TensorDataset(x, x.sigmoid().flatten()), f"{LINEAR} -> sigmoid", {"task": "regression"}, epochs=20, lr=0.1)
+    run = fit(
+        TensorDataset(x, x.sigmoid().flatten()), f"{LINEAR} -> sigmoid", {"task": "regression"}, epochs=20, lr=0.1
+    )
     assert run.metrics()[-1]["test_r2"] > 0.95
 
 

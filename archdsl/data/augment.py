@@ -3,7 +3,6 @@
 All randomness comes in as a tensor. So a run can be replayed from any step, and a CUDA graph can hold this code.
 """
 
-from math import log
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +10,19 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..ir.recipe import Augmentation, Cutout, Flip, Mixup, Preprocessing, RandomResizedCrop, Translate
+from ..ir.recipe import (
+    Augmentation,
+    CutMix,
+    Cutout,
+    Flip,
+    Mixing,
+    Mixup,
+    Preprocessing,
+    RandomResizedCrop,
+    Translate,
+    VerticalFlip,
+)
+from .boxes import random_boxes
 from .samples import UNLABELLED
 
 DRAWS = 4  # random numbers for each sample and augmentation
@@ -20,7 +31,7 @@ DRAWS = 4  # random numbers for each sample and augmentation
 class Batch(NamedTuple):
     inputs: tuple[Tensor, ...]  # images are (image, channel, row, column)
     labels: Any
-    # After mixup, the share of each image that is its own. The rest is the image before it.
+    # After mixing, the share of each image that is its own. The rest is the image before it.
     own_share: Tensor | None = None
 
 
@@ -30,7 +41,9 @@ class Pipeline:
     ) -> None:
         """Without `preprocessing`, a batch is a tuple of inputs, which pass as they are."""
         self.preprocessing, self.augment = preprocessing, augment
+        self.mixing = [index for index, step in enumerate(augment) if isinstance(step, Mixing)]
         if preprocessing:
+            self.size = preprocessing.input[1:]
             self.mean, self.std = (
                 torch.tensor(values, device=device) for values in (preprocessing.mean, preprocessing.std)
             )
@@ -40,9 +53,11 @@ class Pipeline:
         count = len(order)
         draws = random.random((count, len(self.augment), DRAWS), dtype=np.float32)
         for index, step in enumerate(self.augment):
-            if isinstance(step, Mixup):
+            if isinstance(step, Mixing):
                 draws[:, index, 0] = random.beta(step.alpha, step.alpha, count)
-            elif isinstance(step, Flip) and step.alternating:
+            elif isinstance(step, RandomResizedCrop):
+                draws[:, index] = random_boxes(step, self.size, count, random)
+            elif isinstance(step, Flip | VerticalFlip) and step.alternating:
                 first = np.random.default_rng([seed, index, 0, 2]).integers(2, size=order.max() + 1)
                 draws[:, index, 0] = (first[order] + epoch) % 2
         return torch.from_numpy(draws)
@@ -54,43 +69,56 @@ class Pipeline:
         """Labels that are masks, of (image, row, column), move with their images."""
         if not self.preprocessing:
             return Batch(images, labels)
-        x = self.normalised(images)
-        size, has_masks, own_share = self.preprocessing.input[1:], labels.dim() == 3, None
-        for index, step in enumerate(self.augment):
+        x, masks, own_share = self.normalised(images), labels if labels.dim() == 3 else None, None
+        steps = list(enumerate(self.augment))
+        if masks is not None:  # a mixed image has two masks, and only its own would move with it
+            steps.sort(key=lambda pair: pair[0] in self.mixing)
+        for index, step in steps:
             assert draws is not None
             random = draws[:, index]
             match step:
-                case Flip():
-                    x = _flip(x, random)
-                    labels = _flip(labels[..., None], random)[..., 0] if has_masks else labels
-                case Translate(border="reflect"):
-                    x = _translate(x, step.by, random, None)
-                    labels = _translate(labels[..., None], step.by, random, None)[..., 0] if has_masks else labels
+                case Flip() | VerticalFlip():
+                    x, masks = _flip(x, masks, random, 2 if isinstance(step, Flip) else 1)
                 case Translate():
-                    x = _translate(x, step.by, random, 0)  # the mean colour, once normalised
-                    labels = _translate(labels[..., None], step.by, random, UNLABELLED)[..., 0] if has_masks else labels
+                    x, masks = translate(step, x, masks, random)
                 case Cutout():
-                    x = _cutout(x, step.size, random)
+                    x = cutout(step, x, random)
                 case RandomResizedCrop():
-                    grid = _crop_grid(x, step, random, size)
-                    x = _sampled(x, grid, "bilinear")
-                    if has_masks:
-                        labels = _sampled(labels[..., None].float(), grid, "nearest")[..., 0].to(labels.dtype)
-                case Mixup():
-                    own_share = random[:, 0]
-                    x = torch.lerp(x.roll(1, 0), x, own_share[:, None, None, None])
-        return Batch((x.contiguous().permute(0, 3, 1, 2),), labels, own_share)
+                    x, masks = _crop(x, masks, random)
+                case Mixup() | CutMix():
+                    share = self._share(index, draws)
+                    if isinstance(step, Mixup):
+                        x = torch.lerp(x.roll(1, 0), x, share[:, None, None, None])
+                    else:
+                        x, masks, share = _cutmix(x, masks, share, random[:, 1:])
+                    own_share = share if own_share is None else own_share * share
+        return Batch((x.contiguous().permute(0, 3, 1, 2),), labels if masks is None else masks, own_share)
+
+    def _share(self, index: int, draws: Tensor) -> Tensor:
+        """Of several ways to mix, a batch gets one. For the others, each image stays wholly its own."""
+        chosen = (draws[:1, self.mixing[0], 3] * len(self.mixing)).long()
+        return torch.where(chosen == self.mixing.index(index), draws[:, index, 0], 1)
 
 
-def _flip(x: Tensor, random: Tensor) -> Tensor:
-    return torch.where(random[:, 0, None, None, None] < 0.5, x.flip(2), x)
+def _flip(x: Tensor, masks: Tensor | None, random: Tensor, axis: int) -> tuple[Tensor, Tensor | None]:
+    flips = random[:, 0, None, None] < 0.5
+    masks = None if masks is None else torch.where(flips, masks.flip(axis), masks)
+    return torch.where(flips[..., None], x.flip(axis), x), masks
 
 
 def _pixels(extent: float, side: int) -> int:
     return min(side, extent if isinstance(extent, int) else round(extent * side))
 
 
-def _translate(x: Tensor, by: float, random: Tensor, fill: int | None) -> Tensor:
+def translate(step: Translate, x: Tensor, masks: Tensor | None, random: Tensor) -> tuple[Tensor, Tensor | None]:
+    """In `x`, as for `cutout`, the mean colour is 0."""
+    reflects = step.border == "reflect"
+    if masks is not None:
+        masks = _shifted(masks[..., None], step.by, random, None if reflects else UNLABELLED)[..., 0]
+    return _shifted(x, step.by, random, None if reflects else 0), masks
+
+
+def _shifted(x: Tensor, by: float, random: Tensor, fill: int | None) -> Tensor:
     """Without `fill`, the border is the image's reflection."""
     images, height, width, _ = x.shape
     down, across = _pixels(by, height), _pixels(by, width)
@@ -110,30 +138,42 @@ def _reflected(x: Tensor, axis: int, by: int) -> Tensor:
     return x.index_select(axis, last - (last - places).abs())
 
 
-def _cutout(x: Tensor, size: float, random: Tensor) -> Tensor:
+def _patches(x: Tensor, sides: list[Any], centres: Tensor) -> Tensor:
+    """For each image, which pixels lie in a rectangle. It may reach past the edges."""
+
     def inside(axis: int) -> Tensor:
-        length = x.shape[axis + 1]
-        side = _pixels(size, length)
-        offsets = torch.arange(length, device=x.device) - ((random[:, axis, None] * length).long() - side // 2)
+        length, side = x.shape[axis + 1], sides[axis]
+        offsets = torch.arange(length, device=x.device) - ((centres[:, axis, None] * length).long() - side // 2)
         return (offsets >= 0) & (offsets < side)
 
-    return x.masked_fill(inside(0)[:, :, None, None] & inside(1)[:, None, :, None], 0)
+    return inside(0)[:, :, None] & inside(1)[:, None, :]
 
 
-def _crop_grid(x: Tensor, crop: RandomResizedCrop, random: Tensor, size: tuple[int, ...]) -> Tensor:
-    area = crop.scale[0] + random[:, 0] * (crop.scale[1] - crop.scale[0])
-    ratio = (log(crop.ratio[0]) + random[:, 1] * log(crop.ratio[1] / crop.ratio[0])).exp()
-    sides = torch.stack([area * ratio, area / ratio], 1).sqrt().clamp(max=1)
-    centres = (2 * random[:, 2:] - 1) * (1 - sides)
-    # grid_sample counts from -1 to 1 across the image.
-    across, down = (
-        ((2 * torch.arange(length, device=x.device) + 1) / length - 1) * sides[:, axis, None] + centres[:, axis, None]
-        for axis, length in enumerate(reversed(size))
-    )
-    # Staying within the outermost pixels is what border padding does, which Apple's GPUs lack.
-    across, down = (line.clamp(1 / n - 1, 1 - 1 / n) for line, n in ((across, x.shape[2]), (down, x.shape[1])))
-    return torch.stack(torch.broadcast_tensors(across[:, None, :], down[:, :, None]), 3)
+def cutout(step: Cutout, x: Tensor, random: Tensor) -> Tensor:
+    return x.masked_fill(_patches(x, [_pixels(step.size, length) for length in x.shape[1:3]], random)[..., None], 0)
 
 
-def _sampled(x: Tensor, grid: Tensor, mode: str) -> Tensor:
-    return F.grid_sample(x.permute(0, 3, 1, 2), grid, mode, align_corners=False).permute(0, 2, 3, 1)
+def _cutmix(x: Tensor, masks: Tensor | None, share: Tensor, centres: Tensor) -> tuple[Tensor, Tensor | None, Tensor]:
+    """Also gives the share of each label that is left, which is all of a mask that took its patch too."""
+    pasted = _patches(x, [((1 - share[:, None]).sqrt() * length).long() for length in x.shape[1:3]], centres)
+    x = torch.where(pasted[..., None], x.roll(1, 0), x)
+    if masks is None:
+        return x, None, 1 - pasted.sum((1, 2)) / (x.shape[1] * x.shape[2])
+    return x, torch.where(pasted, masks.roll(1, 0), masks), torch.ones_like(share)
+
+
+def _crop(x: Tensor, masks: Tensor | None, boxes: Tensor) -> tuple[Tensor, Tensor | None]:
+    """Each image's box, enlarged to the whole."""
+
+    def places(axis: int) -> Tensor:
+        length, start, side = x.shape[axis + 1], boxes[:, axis, None], boxes[:, axis + 2, None]
+        within = ((torch.arange(length, device=x.device) + 0.5) * side / length).clamp(min=0.5).minimum(side - 0.5)
+        return 2 * (start + within) / length - 1  # grid_sample counts from -1 to 1 across the image
+
+    def sampled(maps: Tensor, mode: str) -> Tensor:
+        return F.grid_sample(maps.permute(0, 3, 1, 2), grid, mode, align_corners=False).permute(0, 2, 3, 1)
+
+    grid = torch.stack(torch.broadcast_tensors(places(1)[:, None, :], places(0)[:, :, None]), 3)
+    if masks is not None:
+        masks = sampled(masks[..., None].float(), "nearest")[..., 0].to(masks.dtype)
+    return sampled(x, "bilinear"), masks

@@ -24,9 +24,10 @@ from .samples import (
     Samples,
     numbered,
 )
-from .survey import replayable
+from .visits import replayable
 
 NAME = "dataset"
+TARGETS_TO_CHECK = 64
 TARGETS = {
     CLASSIFICATION: "class number",
     MULTILABEL: "0/1 vector",
@@ -52,11 +53,23 @@ def mask_of(target: Any) -> np.ndarray:
 
 
 def _targets(dataset: Any, positions: Sequence[int]) -> list[Any]:
-    is_plain = getattr(dataset, "target_transform", None) is None
-    known = getattr(dataset, "targets", None) if is_plain else None
-    is_known = known is not None and len(known) == len(dataset)
-    targets = [known[position] if is_known else dataset[position][1] for position in positions]  # type: ignore[index]
-    return [target.tolist() if isinstance(target, torch.Tensor) else target for target in targets]
+    """Those that its items have. Its list `targets` saves reading them all, if a few of them agree with it."""
+
+    def plain(targets: Iterable[Any]) -> list[Any]:
+        return [each.tolist() if isinstance(each, torch.Tensor | np.ndarray) else each for each in targets]
+
+    def read(wanted: Sequence[int]) -> list[Any]:
+        return plain(dataset[position][1] for position in wanted)
+
+    few = positions[:: -(-len(positions) // TARGETS_TO_CHECK)]
+    found = read(few)
+    if repr(found) != repr(read(few)):  # as text, so that NaN equals itself
+        message = "the Dataset gives an item another target each time, but targets are read only once"
+        raise error("data", message, hint="give loss=function, with which each image comes with its own target")
+    known = getattr(dataset, "targets", None) if getattr(dataset, "target_transform", None) is None else None
+    if known is not None and len(known) == len(dataset) and plain(known[position] for position in few) == found:
+        return plain(known[position] for position in positions)
+    return read(positions)
 
 
 def _classes(dataset: Any, positions: Sequence[int]) -> tuple[np.ndarray, list[str]]:

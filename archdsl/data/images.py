@@ -13,7 +13,7 @@ from PIL import Image, ImageOps
 
 from ..diagnostics import ArchError, Diagnostic, error
 from ..ir.recipe import Preprocessing, Tiles
-from .resizing import fitted
+from .resizing import fitted, resized
 from .samples import Entry
 
 GREY_MODES = ("1", "L", "LA")
@@ -121,6 +121,15 @@ def decode(item: Any, how: Preprocessing) -> np.ndarray:
             raise _unsuited(picture, how)
         return pixels_of(picture, how, item)
     return fitted(pixels_of(picture, how, item), how)
+
+
+def decode_whole(item: Any, how: Preprocessing, least: int) -> np.ndarray:
+    """Not fitted to the input. One whose short side is far more than `least` is scaled down."""
+    pixels = pixels_of(picture_of(item, least), how, item)
+    excess = min(pixels.shape[:2]) / least
+    return (
+        resized(pixels, tuple(round(side / excess) for side in pixels.shape[:2]), "bilinear") if excess >= 2 else pixels
+    )
 
 
 def _unsuited(tensor: np.ndarray, how: Preprocessing) -> ArchError:

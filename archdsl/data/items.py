@@ -14,6 +14,8 @@ from ..diagnostics import error
 from .samples import Samples
 from .threads import in_order
 from .transfer import copied_ahead
+from .transforms import Transform
+from .visits import Visit, visits_of
 
 
 def _as_tensor(image: Image.Image) -> Tensor:
@@ -57,8 +59,8 @@ class Items:
     def __len__(self) -> int:
         return len(self.samples)
 
-    def _collated(self, indices: Tensor) -> Any:
-        entries = (self.samples.items[index] for index in indices.tolist())
+    def _collated(self, visits: list[Visit]) -> Any:
+        entries = (visit.item for visit in visits)
         items = [inputs_and_targets(entry.dataset[entry.position], self.names) for entry in entries]
         try:
             inputs, targets = tree_map_only(Tensor, _in_float32, default_collate(items))
@@ -66,5 +68,8 @@ class Items:
             raise error("data", f"the Dataset's items can't be stacked into a batch: {problem}") from None
         return tuple(inputs), targets
 
-    def batches(self, batches: Sequence[Tensor], seed: Sequence[int] = ()) -> Iterator[tuple[Any, Any]]:
-        return copied_ahead(in_order(self._collated, batches), self.device)
+    def batches(
+        self, batches: Sequence[Tensor], seeds: Sequence[Tensor] | None = None, transform: Transform | None = None
+    ) -> Iterator[tuple[Any, Any]]:
+        visits = visits_of(self.samples, batches, seeds, self.device)
+        return copied_ahead(in_order(self._collated, visits), self.device)

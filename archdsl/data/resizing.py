@@ -1,5 +1,7 @@
 """Bringing an image to the size of a network's input, exactly as torchvision and timm do for their weights."""
 
+from typing import Any
+
 import numpy as np
 from PIL import Image
 
@@ -20,6 +22,18 @@ def _scaled_size(height: int, width: int, how: Preprocessing) -> tuple[int, int]
     return int(height * scale + 1e-6), int(width * scale + 1e-6)
 
 
+def resized(pixels: np.ndarray, size: tuple[int, ...], interpolation: str, box: Any = None) -> np.ndarray:
+    """To `size`, which is rows and columns. `box` is Pillow's."""
+
+    def of(plane: np.ndarray) -> np.ndarray:
+        resample = Image.Resampling[interpolation.upper()]
+        return np.asarray(Image.fromarray(plane).resize((size[1], size[0]), resample, box))
+
+    if pixels.dtype == np.uint8 and pixels.shape[2] == 3:  # Pillow has colour images only in 8 bits
+        return of(pixels)
+    return np.dstack([of(plane) for plane in pixels.transpose(2, 0, 1)])
+
+
 def fitted(pixels: np.ndarray, how: Preprocessing) -> np.ndarray:
     """`pixels` are (row, column, channel), in uint8 or float32."""
     (height, width, channels), (_, rows, columns) = pixels.shape, how.input
@@ -30,10 +44,7 @@ def fitted(pixels: np.ndarray, how: Preprocessing) -> np.ndarray:
     left, top = round((full_columns - size[0]) / 2), round((full_rows - size[1]) / 2)
     x, y = width / full_columns, height / full_rows
     box = left * x, top * y, min(width, (left + size[0]) * x), min(height, (top + size[1]) * y)
-    resample = Image.Resampling[how.fit.interpolation.upper()]
-    # Pillow has colour images only in 8 bits.
-    planes = [pixels] if pixels.dtype == np.uint8 and channels == 3 else pixels.transpose(2, 0, 1)
-    inner = np.dstack([np.asarray(Image.fromarray(plane).resize(size, resample, box)) for plane in planes])
+    inner = resized(pixels, size[::-1], how.fit.interpolation, box)
     if size == (columns, rows):
         return inner
     fill = np.resize(how.fit.fill if isinstance(how.fit, Letterbox) else 0, channels)

@@ -1,11 +1,11 @@
 """Images with their masks by the batch: crops of one size for training, and whole images for scoring."""
 
 from collections.abc import Iterator, Sequence
-from itertools import groupby, islice
+from itertools import chain, groupby, islice
+from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image
 from torch import Tensor
 
 from ..diagnostics import error
@@ -13,10 +13,12 @@ from ..ir.recipe import Preprocessing, Tiles
 from . import store
 from .datasets import mask_of
 from .images import picture_of, pixel_type, pixels_of
-from .resizing import fitted
+from .resizing import fitted, resized
 from .samples import UNLABELLED, Entry, Samples
 from .threads import in_order
 from .transfer import copied_ahead
+from .transforms import Transform
+from .visits import Visit, visits_of
 
 Scene = tuple[np.ndarray, np.ndarray]  # an image and its mask
 
@@ -39,10 +41,10 @@ class Scenes:
     def __len__(self) -> int:
         return len(self.samples)
 
-    def scene(self, index: int) -> Scene:
+    def scene(self, visit: Visit) -> Scene:
+        index, item, masks = visit.sample, visit.item, self.samples.masks
         if index in self.kept:
             return self.kept[index]
-        item, masks = self.samples.items[index], self.samples.masks
         image, target = item.dataset[item.position][:2] if isinstance(item, Entry) else (item, None)
         pixels = pixels_of(picture_of(image), self.how, item)
         if masks is None:
@@ -58,13 +60,17 @@ class Scenes:
             self.kept[index] = scene
         return scene
 
-    def batches(self, batches: Sequence[Tensor], seed: Sequence[int] = ()) -> Iterator[tuple[Tensor, Tensor]]:
-        return copied_ahead(map(_stacked, self._gathered(batches, seed)), self.device)
+    def batches(
+        self, batches: Sequence[Tensor], seeds: Sequence[Tensor] | None = None, transform: Transform | None = None
+    ) -> Iterator[tuple[Tensor, Tensor]]:
+        return copied_ahead(map(_stacked, self._gathered(batches, seeds, transform)), self.device)
 
-    def _gathered(self, batches: Sequence[Tensor], seed: Sequence[int]) -> Iterator[list[Scene]]:
+    def _gathered(
+        self, batches: Sequence[Tensor], seeds: Sequence[Tensor] | None, transform: Transform | None
+    ) -> Iterator[list[Scene]]:
         """In the order given, but cut so that a batch has one size, and no more pixels than was asked for."""
         most_pixels = max(map(len, batches), default=0) * self.how.input[1] * self.how.input[2]
-        scenes = in_order(self.scene, (index for batch in batches for index in batch.tolist()))
+        scenes = in_order(self.scene, chain.from_iterable(visits_of(self.samples, batches, seeds, self.device)))
         for (height, width), alike in groupby(scenes, lambda scene: scene[1].shape):
             while batch := list(islice(alike, max(1, most_pixels // (height * width)))):
                 yield batch
@@ -78,23 +84,31 @@ class Crops(Scenes):
         rows, columns = how.input[1:]
         shares = np.maximum(samples.facts["height"] / rows, 1) * np.maximum(samples.facts["width"] / columns, 1)
         counts = shares.round().astype(np.int64) if isinstance(how.fit, Tiles) else 1
-        self.owners = np.repeat(np.arange(len(samples)), counts)
+        self.owners = torch.from_numpy(np.repeat(np.arange(len(samples)), counts))
 
     def __len__(self) -> int:
         return len(self.owners)
 
-    def _crop(self, index: int, seed: Sequence[int]) -> Scene:
-        (image, mask), size = self.scene(int(self.owners[index])), self.how.input[1:]
+    def _crop(self, visit: Visit) -> Scene:
+        (image, mask), size = self.scene(visit), self.how.input[1:]
         if not isinstance(self.how.fit, Tiles):
-            return image, np.asarray(Image.fromarray(mask).resize(size[::-1], Image.Resampling.NEAREST))
+            return image, resized(mask[..., None], size, "nearest")[..., 0]
         if mask.shape == size:
             return image, mask
         spare = np.subtract(mask.shape, size)
-        top, left = np.random.default_rng([*seed, index, 2]).integers(spare.clip(min=0) + 1)
+        top, left = np.random.default_rng([visit.seed, 2]).integers(spare.clip(min=0) + 1)
         window = np.s_[top : top + size[0], left : left + size[1]]
         padding = [(0, int(side)) for side in (-spare).clip(min=0)]
         padded = np.pad(image[window], [*padding, (0, 0)], "edge")
         return padded, np.pad(mask[window], padding, constant_values=UNLABELLED)
 
-    def _gathered(self, batches: Sequence[Tensor], seed: Sequence[int]) -> Iterator[list[Scene]]:
-        return in_order(lambda batch: [self._crop(index, seed) for index in batch.tolist()], batches)
+    def _gathered(
+        self, batches: Sequence[Tensor], seeds: Sequence[Tensor] | None, transform: Transform | None
+    ) -> Iterator[list[Scene]]:
+        def crops(visits: list[Visit]) -> list[Any]:
+            if transform:
+                return [transform(*self._crop(visit), visit.seed) for visit in visits]
+            return list(map(self._crop, visits))
+
+        owners = [self.owners[batch] for batch in batches]
+        return in_order(crops, visits_of(self.samples, owners, seeds or batches, self.device))

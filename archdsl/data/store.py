@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any, Protocol
 
 import numpy as np
@@ -9,10 +10,12 @@ import torch
 from torch import Tensor
 
 from ..ir.recipe import Preprocessing
-from .images import decode, pixel_type
+from .images import decode, decode_whole, pixel_type
 from .samples import Entry, Samples
 from .threads import CHUNK, in_order
 from .transfer import copied_ahead
+from .transforms import Transform
+from .visits import Visit, visits_of
 
 RESIDENT_BYTES = 2 * 2**30
 # Files beyond this are decoded as the first epoch goes, so that training needn't wait for them.
@@ -27,18 +30,22 @@ class Batches(Protocol):
 
     def __len__(self) -> int: ...
 
-    def batches(self, batches: Sequence[Tensor], seed: Sequence[int] = ()) -> Iterator[tuple[Any, Any]]:
-        """The inputs and the targets at each tensor of indices. `seed` decides where any crops lie."""
+    def batches(
+        self, batches: Sequence[Tensor], seeds: Sequence[Tensor] | None = None, transform: Transform | None = None
+    ) -> Iterator[tuple[Any, Any]]:
+        """The inputs and the targets at each tensor of indices. `seeds` decide whatever is random in each."""
 
 
 class Store:
     def __init__(self, samples: Samples, how: Preprocessing, device: torch.device, keeps: bool = True) -> None:
-        """Without `keeps`, the images will be read only once, so none are held."""
+        """Without `keeps`, no tensor of them is made, as they will be read only once, or through a transform."""
         self.samples, self.how, self.device = samples, how, device
         labels = torch.from_numpy(samples.labels)
         self.labels = (labels.long() if labels.dim() == 1 else labels.float()).to(device)
         self.images: Tensor | None = None
         self.missing = torch.ones(len(samples), dtype=torch.bool)
+        self.sources: dict[int, np.ndarray] = {}  # what a transform starts from, as many as there is room for
+        self.source_bytes = 0
         items, (channels, height, width), dtype = samples.items, how.input, pixel_type(how)
         room = torch.cuda.mem_get_info(device)[0] // 3 if device.type == "cuda" else RESIDENT_BYTES
         is_array = isinstance(items, np.ndarray) and not how.range
@@ -54,28 +61,43 @@ class Store:
     def __len__(self) -> int:
         return len(self.samples)
 
-    def _decoded(self, indices: Tensor) -> Tensor:
-        items = self.samples.items
-        return torch.from_numpy(np.stack([decode(items[index], self.how) for index in indices.tolist()]))
+    def _source(self, visit: Visit, least_side: int | None) -> np.ndarray:
+        if visit.sample in self.sources:
+            return self.sources[visit.sample]
+        pixels = decode_whole(visit.item, self.how, least_side) if least_side else decode(visit.item, self.how)
+        if not isinstance(visit.item, Entry) and self.source_bytes + pixels.nbytes <= RESIDENT_BYTES:
+            self.sources[visit.sample] = pixels
+            self.source_bytes += pixels.nbytes
+        return pixels
 
-    def batches(self, batches: Sequence[Tensor], seed: Sequence[int] = ()) -> Iterator[tuple[Tensor, Tensor]]:
+    def _decoded(self, transform: Transform | None, visits: list[Visit]) -> Tensor:
+        if transform:
+            images = [transform(self._source(visit, transform.least_side), None, visit.seed)[0] for visit in visits]
+        else:
+            images = [decode(visit.item, self.how) for visit in visits]
+        return torch.from_numpy(np.stack(images))
+
+    def batches(
+        self, batches: Sequence[Tensor], seeds: Sequence[Tensor] | None = None, transform: Transform | None = None
+    ) -> Iterator[tuple[Tensor, Tensor]]:
         """The images, as (image, row, column, channel), and the labels at each tensor of indices."""
         if not batches:
             return
         # One copy for all, since each copy to a GPU waits for the work before it.
         on_device = torch.cat(list(batches)).to(self.device).split([len(batch) for batch in batches])
-        if self.images is not None and not self.missing[torch.cat(list(batches))].any():
-            held = self.images
+        held = None if transform else self.images
+        if held is not None and not self.missing[torch.cat(list(batches))].any():
             if held.is_cpu:
                 gathered = copied_ahead((held[batch] for batch in batches), self.device)
             else:
                 gathered = (held[indices] for indices in on_device)
             yield from zip(gathered, (self.labels[indices] for indices in on_device), strict=True)
             return
-        decoded = copied_ahead(in_order(self._decoded, batches), self.device)
+        visits = visits_of(self.samples, batches, seeds, self.device)
+        decoded = copied_ahead(in_order(partial(self._decoded, transform), visits), self.device)
         for batch, indices, images in zip(batches, on_device, decoded, strict=True):
-            if self.images is not None:
-                self.images[indices] = images
+            if held is not None:
+                held[indices] = images
                 self.missing[batch] = False
             yield images, self.labels[indices]
 

@@ -1,9 +1,6 @@
 """Reading every sample once before training: its shape, its range, and a digest of what it shows."""
 
 import hashlib
-import random
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,13 +12,15 @@ from PIL import Image
 from .images import GREY_MODES, Deep, Picture, is_deep, opened, picture_of, require_finite, upright
 from .samples import CUSTOM, TRAIN, DataSet, Entry, Samples
 from .threads import for_each
+from .visits import ANY_THREAD, ONE_THREAD, SEEDED, next_draws, replayable, seed_generators
 
 # A digest of 0 says that the content is not known. Only a deep image has a low and a high value.
 FACTS = np.dtype(
     [("digest", "<u8"), *((name, "i4") for name in ("channels", "height", "width", "frames"))]
     + [(name, "f8") for name in ("low", "high")]
+    + [("reading", "i1")]
 )
-Facts = tuple[int, int, int, int, int, float, float]
+Facts = tuple[int, int, int, int, int, float, float, int]
 
 ORIENTATION = 0x0112
 LOSSLESS = ("PNG", "BMP", "TIFF", "GIF", "PPM")
@@ -29,6 +28,7 @@ ENDINGS = {"JPEG": b"\xff\xd9", "PNG": b"IEND\xaeB`\x82"}
 # A larger image is known by its file, since decoding them all would take as long as an epoch.
 MOST_PIXELS_TO_DECODE = 2**20
 MOST_ENTRIES_TO_READ = 10_000  # of each torch Dataset, which can be read by only one thread
+ENTRIES_TO_READ_AGAIN = 64
 
 
 def digest_of(*parts: Any) -> int:
@@ -52,7 +52,7 @@ def _facts_of_picture(picture: Picture, name: object) -> Facts:
     if isinstance(picture, Deep):
         low, high = float(values.min()), float(values.max())
     height, width = values.shape[:2]
-    return digest_of(str(values.shape), np.ascontiguousarray(values)), channels, height, width, 1, low, high
+    return digest_of(str(values.shape), np.ascontiguousarray(values)), channels, height, width, 1, low, high, ANY_THREAD
 
 
 def _size_of(image: Image.Image) -> tuple[int, int]:
@@ -73,14 +73,23 @@ def _facts_of_file(path: Path) -> Facts:
     with opened(path) as image:
         frames = image.n_frames if image.format == "TIFF" else 1
         if is_deep(image) or (image.format in LOSSLESS and image.width * image.height <= MOST_PIXELS_TO_DECODE):
-            digest, channels, height, width, _, low, high = _facts_of_picture(upright(image, path), path)
-            return digest, channels, height, width, frames, low, high
+            digest, channels, height, width, _, low, high, _ = _facts_of_picture(upright(image, path), path)
+            return digest, channels, height, width, frames, low, high, ANY_THREAD
         # Pillow has read a JPEG up to its pixels, so a copy with other metadata has the same digest.
         content = path.read_bytes()[image.fp.tell() if image.format == "JPEG" else 0 :]
         height, width = _size_of(image)
         if not content.endswith(ENDINGS.get(image.format, b"?" * 9)):
             image.load()  # it may be cut short, and should fail now if it is going to
-        return digest_of(content), 1 if image.mode in GREY_MODES else 3, height, width, frames, np.nan, np.nan
+        return (
+            digest_of(content),
+            1 if image.mode in GREY_MODES else 3,
+            height,
+            width,
+            frames,
+            np.nan,
+            np.nan,
+            ANY_THREAD,
+        )
 
 
 def bytes_in(value: Any) -> list[Any]:
@@ -91,42 +100,39 @@ def bytes_in(value: Any) -> list[Any]:
     return [value.tobytes() if isinstance(value, np.ndarray | Image.Image) else repr(value)]
 
 
-def _seed() -> None:
-    torch.default_generator.manual_seed(0)
-    random.seed(0)
-    np.random.seed(0)
-
-
-@contextmanager
-def replayable() -> Iterator[None]:
-    """Make a Dataset's random transforms give the same each time, and leave the caller's generators as they were."""
-    states = torch.get_rng_state(), random.getstate(), np.random.get_state()
-    try:
-        _seed()
-        yield
-    finally:
-        torch.set_rng_state(states[0])
-        random.setstate(states[1])
-        np.random.set_state(states[2])
-
-
-def _facts_of_entry(entry: Entry, is_custom: bool) -> Facts:
-    _seed()  # for each, so that equal images stay equal
+def _facts_of_entry(entry: Entry, is_custom: bool, first_draws: tuple[float, ...]) -> Facts:
+    seed_generators(0)  # for each, so that equal images stay equal
     if is_custom:
-        return digest_of(*bytes_in(entry.dataset[entry.position])), 0, 0, 0, 1, np.nan, np.nan
-    return _facts_of_picture(picture_of(entry), f"item {entry.position} of the Dataset")
+        facts = digest_of(*bytes_in(entry.dataset[entry.position])), 0, 0, 0, 1, np.nan, np.nan
+    else:
+        facts = _facts_of_picture(picture_of(entry), f"item {entry.position} of the Dataset")[:-1]
+    return *facts, ANY_THREAD if next_draws() == first_draws else SEEDED
 
 
 def _facts_of_entries(entries: list[Entry], is_custom: bool) -> np.ndarray:
+    def facts_at(index: int) -> Facts:
+        return _facts_of_entry(entries[index], is_custom, first_draws)
+
+    def is_the_same_in_threads() -> bool:
+        try:
+            return [facts[0] for facts in for_each(facts_at, read[:ENTRIES_TO_READ_AGAIN])] == digests
+        except Exception:  # one thread alone has just read them
+            return False
+
     count = min(len(entries), MOST_ENTRIES_TO_READ)
-    read = np.arange(count) * len(entries) // count
+    read = [index * len(entries) // count for index in range(count)]
     with replayable():
-        found = np.array([_facts_of_entry(entries[index], is_custom) for index in read], FACTS)
-        again = [_facts_of_entry(entries[index], is_custom)[0] for index in read[:32]]
+        first_draws = next_draws()
+        found = np.array(list(map(facts_at, read)), FACTS)
+        digests, is_seeded = found["digest"][:ENTRIES_TO_READ_AGAIN].tolist(), (found["reading"] == SEEDED).any()
+        has_own_generator = [facts_at(index)[0] for index in read[:ENTRIES_TO_READ_AGAIN]] != digests
+        if not (has_own_generator or is_seeded or is_the_same_in_threads()):
+            found["reading"] = ONE_THREAD
     facts = np.repeat(found[:1], len(entries))
     facts["digest"] = 0
     facts[read] = found
-    if again != found["digest"][:32].tolist():  # it has a random generator of its own
+    # A Dataset that makes up its items gives the same one for the same seed, and yet they are no copies.
+    if has_own_generator or (is_seeded and len(np.unique(found["digest"])) <= count / 2):
         facts["digest"] = 0
     return facts
 

@@ -67,6 +67,11 @@ class Flip(Frozen):
     alternating: StrictBool = False
 
 
+class VerticalFlip(Frozen):
+    kind: Literal["vertical_flip"] = "vertical_flip"
+    alternating: StrictBool = False
+
+
 class Translate(Frozen):
     kind: Literal["translate"] = "translate"
     by: Extent
@@ -83,10 +88,68 @@ class Mixup(Frozen):
     alpha: Positive = 0.2
 
 
+class CutMix(Frozen):
+    kind: Literal["cutmix"] = "cutmix"
+    alpha: Positive = 1.0
+
+
 class RandomResizedCrop(Frozen):
     kind: Literal["random_resized_crop"] = "random_resized_crop"
     scale: tuple[Share, Share] = (0.08, 1.0)
     ratio: tuple[Positive, Positive] = (3 / 4, 4 / 3)
+    size: Count | Share = 1.0  # of the short side. It is never more than the input's.
+    interpolation: Interpolation = "bilinear"
+
+
+class Rotate(Frozen):
+    kind: Literal["rotate"] = "rotate"
+    degrees: Annotated[StrictFloat, Field(ge=0, le=180)]
+    interpolation: Interpolation = "bilinear"
+
+
+class ColorJitter(Frozen):
+    kind: Literal["color_jitter"] = "color_jitter"
+    brightness: NonNegative = 0.0
+    contrast: NonNegative = 0.0
+    saturation: NonNegative = 0.0
+    hue: Annotated[StrictFloat, Field(ge=0, le=0.5)] = 0.0
+
+    @model_validator(mode="after")
+    def _changes_something(self) -> Self:
+        if not (self.brightness or self.contrast or self.saturation or self.hue):
+            raise ValueError("color_jitter needs an amount, as in color_jitter(0.4, 0.4, 0.4)")
+        return self
+
+
+class RandAugment(Frozen):
+    kind: Literal["rand_augment"] = "rand_augment"
+    ops: Annotated[StrictInt, Field(ge=0, le=100)] = 2
+    magnitude: Annotated[StrictFloat, Field(ge=0, le=30)] = 9.0
+    std: NonNegative = 0.0
+    style: Literal["torchvision", "timm"] = "torchvision"
+
+    @model_validator(mode="after")
+    def _within_its_scale(self) -> Self:
+        if self.style == "timm" and self.magnitude > 10:
+            raise ValueError("timm's magnitudes go from 0 to 10")
+        return self
+
+
+class TrivialAugment(Frozen):
+    kind: Literal["trivial_augment"] = "trivial_augment"
+
+
+class RandomErasing(Frozen):
+    kind: Literal["random_erasing"] = "random_erasing"
+    p: Fraction = 0.5
+    scale: tuple[Share, Share] = (0.02, 0.33)
+    ratio: tuple[Positive, Positive] = (0.3, 3.3)
+    fill: Literal["mean", "noise"] = "mean"
+
+
+class Repeated(Frozen):
+    kind: Literal["repeated"] = "repeated"
+    times: Count = 3
 
 
 class CenterCrop(Frozen):
@@ -125,6 +188,7 @@ class CrossEntropy(Frozen):
 
 class Bce(Frozen):
     kind: Literal["bce"] = "bce"
+    threshold: Decay | None = None  # after mixing, a class with a larger share than this is wholly there
 
 
 class Focal(Frozen):
@@ -152,7 +216,9 @@ class Huber(Frozen):
 
 Optimizer = Sgd | AdamW
 Schedule = Constant | Steps | Cosine | OneCycle
-Augmentation = Flip | Translate | Cutout | Mixup | RandomResizedCrop
+Mixing = Mixup | CutMix
+Geometric = Flip | VerticalFlip | Translate | Rotate | RandomResizedCrop
+Augmentation = Geometric | ColorJitter | RandAugment | TrivialAugment | Cutout | RandomErasing | Mixing | Repeated
 Fit = CenterCrop | Stretch | Letterbox | Tiles
 Loss = CrossEntropy | Bce | Focal | Dice | Mse | Mae | Huber
 
@@ -162,7 +228,7 @@ PARTS: dict[str, type[Frozen]] = {
 }
 _BY_KIND = Field(discriminator="kind")
 # A bare word is text for these, since a shell takes the quotes off `--set train.task='regression'`.
-TEXT_SETTINGS = ("normalize", "interpolation", "task", "class_weights", "sampling", "border")
+TEXT_SETTINGS = ("normalize", "interpolation", "task", "class_weights", "sampling")
 
 
 class Recipe(Frozen):

@@ -1,6 +1,7 @@
 """What the trainer, `eval`, `predict` and `report` ask of a task."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
 from math import isfinite
 from typing import Any, ClassVar, NamedTuple
 
@@ -14,7 +15,7 @@ from ..data.samples import Samples
 from ..data.store import Batches, Store
 from ..diagnostics import error, suggest
 from ..ir import MAIN, dims_text
-from ..ir.recipe import Mixup, Preprocessing, Recipe
+from ..ir.recipe import Bce, Mixing, Preprocessing, Recipe
 from ..runs.record import Outputs, Settings
 from .endings import as_scores, named_outputs
 
@@ -78,7 +79,7 @@ class Task:
         if has_function and "class_weights" in bundled:
             changes["class_weights"] = "equal"
         if has_function and "augment" in bundled:
-            changes["augment"] = tuple(step for step in recipe.augment if not isinstance(step, Mixup))
+            changes["augment"] = tuple(step for step in recipe.augment if not isinstance(step, Mixing))
         return changes
 
     @classmethod
@@ -86,12 +87,16 @@ class Task:
         names = [loss().kind for loss in cls.known_losses]
         if recipe.loss and not has_function and recipe.loss.kind not in names:
             raise error("recipe", f"{cls.name} has no loss {recipe.loss.kind}", hint=f"use {', '.join(names)}")
+        if isinstance(recipe.loss, Bce) and recipe.loss.threshold is not None and not cls.can_balance:
+            raise error("recipe", f"bce's threshold needs classes or tags for whole images, and this is {cls.name}")
         if recipe.sampling == "balanced" and not cls.can_balance:
             raise error("recipe", f"balanced sampling needs classes or tags for whole images, and this is {cls.name}")
         if recipe.sampling == "balanced" and recipe.class_weights != "equal":
             raise error("recipe", "balanced sampling and class weights would each even out the classes", hint="use one")
-        if has_function and (recipe.class_weights != "equal" or any(isinstance(s, Mixup) for s in recipe.augment)):
-            raise error("recipe", "class_weights and mixup are part of the loss, which the given function replaces")
+        if has_function and (recipe.class_weights != "equal" or any(isinstance(s, Mixing) for s in recipe.augment)):
+            raise error(
+                "recipe", "class_weights, mixup and cutmix are part of the loss, which the given function replaces"
+            )
 
     @classmethod
     def check_output(cls, shape: tuple[int, ...], inputs: tuple[int, ...], classes: int, data: str) -> None:
@@ -175,21 +180,16 @@ class Task:
     def training_loss(self, outputs: Any, batch: Batch) -> tuple[Tensor, Tensor]:
         """The sum over the batch that is minimised; and the sums of the main output's loss and of its tally."""
 
-        def summed(figure: Callable[[Tensor, Tensor], Tensor], scores: Tensor) -> Tensor:
-            values = figure(scores, batch.labels)
-            if batch.own_share is not None:
-                values = torch.lerp(figure(scores, batch.labels.roll(1, 0)), values, batch.own_share)
-            return values.sum()
-
-        def losses(scores: Tensor, labels: Tensor) -> Tensor:
-            return self.losses(scores, labels, in_training=True)
-
         scores = self.scores(outputs)
-        loss = self.own_loss(outputs, batch) * len(scores) if self.function else summed(losses, scores)
-        totals = torch.stack([loss.detach(), summed(self.tally, scores.detach())])
+        loss = self.own_loss(outputs, batch) * len(scores) if self.function else self.mixed_losses(scores, batch).sum()
+        totals = torch.stack([loss.detach(), _mixed(partial(self.tally, scores.detach()), batch).sum()])
         for key, weight in () if self.function else self.side_weights.items():
-            loss = loss + weight * summed(losses, self.scores(outputs, key))
+            loss = loss + weight * self.mixed_losses(self.scores(outputs, key), batch).sum()
         return loss, totals
+
+    def mixed_losses(self, scores: Tensor, batch: Batch) -> Tensor:
+        """For each sample in training, which may be a mix of two."""
+        return _mixed(partial(self.losses, scores, in_training=True), batch)
 
     # Afterwards
 
@@ -251,6 +251,11 @@ class Task:
     def explained(self, scores: Tensor, labels: Tensor) -> tuple[Callable[[Tensor], Tensor], str]:
         """Of one image: what picks the score whose causes Grad-CAM shows, and what it stands for."""
         raise NotImplementedError
+
+
+def _mixed(figure: Callable[[Tensor], Tensor], batch: Batch) -> Tensor:
+    values = figure(batch.labels)
+    return values if batch.own_share is None else torch.lerp(figure(batch.labels.roll(1, 0)), values, batch.own_share)
 
 
 def ranking(classes: Sequence[str], values: Tensor, top: int, key: str) -> list[list[dict[str, Any]]]:

@@ -8,12 +8,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..data.augment import Batch
 from ..data.samples import CLASSIFICATION, Samples
 from ..ir import MAIN
 from ..ir.recipe import Bce, CrossEntropy, Focal
 from . import metrics
 from .base import Figures, Observed, Task, ranking
-from .losses import categorical, is_one_against_rest
+from .losses import binary, categorical, is_one_against_rest, one_hot, present
 
 
 class Exclusive(Task):
@@ -50,6 +51,17 @@ class Classification(Exclusive):
 
     def losses(self, scores: Tensor, labels: Tensor, in_training: bool) -> Tensor:
         return self.weighted(scores, labels, self.loss, in_training)
+
+    def mixed_losses(self, scores: Tensor, batch: Batch) -> Tensor:
+        classes, share = scores.shape[1], batch.own_share
+        if share is None or not is_one_against_rest(self.loss, classes) or self.loss.threshold is None:
+            return super().mixed_losses(scores, batch)
+        targets = present(one_hot(batch.labels, classes).float(), share, self.loss.threshold)
+        values = binary(scores, targets, self.loss, self.recipe.label_smoothing).sum(1)
+        if self.weights is None:
+            return values
+        weights = self.weights[batch.labels]
+        return values * torch.lerp(weights.roll(1), weights, share)
 
     def tally(self, scores: Tensor, labels: Tensor) -> Tensor:
         return (scores.argmax(1) == labels).float()

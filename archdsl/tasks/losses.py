@@ -19,6 +19,11 @@ def binary(scores: Tensor, targets: Tensor, loss: Loss, smoothing: float) -> Ten
     return values
 
 
+def present(flags: Tensor, own_share: Tensor, threshold: float) -> Tensor:
+    """For images that were mixed with the ones before them: 1 for each class with more than `threshold` of the mix."""
+    return (torch.lerp(flags.roll(1, 0), flags, own_share[:, None]) > threshold).float()
+
+
 def one_hot(labels: Tensor, classes: int) -> Tensor:
     """Along axis 1. F.one_hot would read the labels on the host."""
     return labels[:, None] == torch.arange(classes, device=labels.device).view(-1, *[1] * (labels.dim() - 1))

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..data.augment import Batch
 from ..data.samples import MULTILABEL, Samples
 from ..diagnostics import error
 from ..ir import MAIN
@@ -15,7 +16,7 @@ from ..runs.record import Outputs, Settings
 from . import metrics
 from .base import Figures, Observed, Task, ranking, ranking_text
 from .endings import LOG_SOFTMAX, SOFTMAX
-from .losses import binary
+from .losses import binary, present
 
 NO_TAGS = "(no tags)"
 
@@ -51,6 +52,11 @@ class Multilabel(Task):
         if in_training and self.weights is not None:
             values = values * torch.where(labels > 0, self.weights, 1.0)
         return values.mean(1)
+
+    def mixed_losses(self, scores: Tensor, batch: Batch) -> Tensor:
+        if batch.own_share is None or not isinstance(self.loss, Bce) or self.loss.threshold is None:
+            return super().mixed_losses(scores, batch)
+        return self.losses(scores, present(batch.labels, batch.own_share, self.loss.threshold), in_training=True)
 
     def figures(self, observed: Observed) -> Figures:
         scores, true = observed["scores"], observed["labels"] > 0

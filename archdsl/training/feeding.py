@@ -1,18 +1,24 @@
 """The preprocessing of a run, and the stores that its batches come from."""
 
 from collections.abc import Sequence
-from math import ceil
 
 import numpy as np
+import torch
+from torch import nn
 
+from ..data.augment import Pipeline
 from ..data.images import decode
 from ..data.samples import TRAIN, DataSet
 from ..data.store import Batches, statistics
 from ..data.survey import range_of
 from ..data.threads import for_each
+from ..data.transforms import Transform, divided, training_size
 from ..diagnostics import error
-from ..ir.recipe import CenterCrop, Preprocessing, RandomResizedCrop, Recipe, Statistics
+from ..ir import dims_text
+from ..ir.recipe import Preprocessing, RandomResizedCrop, Recipe, Statistics, Stretch
 from ..tasks import Task
+from ..tasks.endings import probe
+from .hardware import cause, is_out_of_memory
 
 
 def unscaled(
@@ -48,9 +54,29 @@ def normalised(how: Preprocessing, recipe: Recipe, train: Batches) -> Preprocess
 
 def stores_of(data: DataSet, how: Preprocessing | None, task: Task) -> dict[str, Batches]:
     stores = {name: task.store(samples, how) for name, samples in data.splits.items() if name != TRAIN}
-    has_crops = any(isinstance(step, RandomResizedCrop) for step in task.recipe.augment)
-    if how and isinstance(how.fit, CenterCrop) and how.fit.fraction < 1 and has_crops:
-        # Keep the border that a test crop drops, for the random crops to choose from.
-        shape = how.input[0], ceil(how.input[1] / how.fit.fraction), ceil(how.input[2] / how.fit.fraction)
-        how = how.model_copy(update={"input": shape, "fit": how.fit.model_copy(update={"fraction": 1.0})})
-    return {TRAIN: task.store(data.splits[TRAIN], how, trains=True), **stores}
+    train = data.splits[TRAIN]
+    singly, in_batches = divided(task.recipe.augment, train, how)
+    if how and any(isinstance(step, RandomResizedCrop) for step in in_batches) and train.masks is None:
+        how = how.model_copy(update={"fit": Stretch()})  # the images as they are, with no border cut off or added
+    return {TRAIN: task.store(train, how, trains=True, keeps=not singly), **stores}
+
+
+def augmenting(
+    recipe: Recipe, train: Batches, how: Preprocessing | None, device: torch.device
+) -> tuple[Transform | None, Pipeline]:
+    """What augments each image as it is decoded, if anything must, and what then augments the batch."""
+    singly, in_batches = divided(recipe.augment, train.samples, how)
+    return Transform(singly, how) if how and singly else None, Pipeline(how, device, in_batches)
+
+
+def require_training_size(model: nn.Module, how: Preprocessing | None, task: Task) -> None:
+    if not how or (size := training_size(task.recipe.augment, how)) == how.input[1:]:
+        return
+    try:
+        probe(model, (how.input[0], *size), task.device)
+    except (RuntimeError, ValueError, AssertionError) as problem:
+        if is_out_of_memory(problem):
+            raise
+        message = f"the network, made for {dims_text(how.input[1:])}, fails on crops of {dims_text(size)}"
+        hint = "leave out random_resized_crop's size, or give the network that input"
+        raise error("recipe", f"{message}: {cause(problem)}", hint=hint) from None

@@ -14,6 +14,7 @@ from ..data.augment import Pipeline
 from ..data.catalog import place_of
 from ..data.samples import CUSTOM, TRAIN, DataSet
 from ..data.store import Batches
+from ..data.transforms import training_size
 from ..diagnostics import ArchError, error
 from ..elaborate import Program
 from ..fastpath import fast_path_of
@@ -28,7 +29,7 @@ from ..tasks.endings import SIGMOID, probe
 from .changes import adopt, data_files, data_to_resume, noting_unreadable
 from .digests import object_digest
 from .distributed import Distributed, leads
-from .feeding import normalised, stores_of, unscaled
+from .feeding import normalised, require_training_size, stores_of, unscaled
 from .fitting import Look, Plan, look_at, plan_of
 from .hardware import advising_on_memory, best_precision, cause, choose_device, is_out_of_memory, seeded, tuned_process
 from .loop import Trainer
@@ -60,6 +61,7 @@ def start(request: Request, look: Look = look_at) -> Run:
             how = None
             if data.task != CUSTOM:
                 how = unscaled(plan.program.network.input_shape.dims, settings.recipe, plan.whole, plan.inherited)
+            require_training_size(model, how, task)
             stores = stores_of(data, how, task)
             how = how and normalised(how, settings.recipe, stores[TRAIN])
             model = sped_up(model, network, settings, distributed)
@@ -186,7 +188,10 @@ def _sample(store: Batches, how: Preprocessing | None, task: Task, distributed: 
     count = min(len(store), task.recipe.images_at_once(distributed.size))
     batch = next(store.batches([torch.arange(count) * len(store) // count]))
     inputs = Pipeline(how, distributed.device)(*batch).inputs
-    return (inputs[0][..., : how.input[1], : how.input[2]],) if how else inputs
+    if not how:
+        return inputs
+    rows, columns = training_size(task.recipe.augment, how)
+    return (inputs[0][..., :rows, :columns].clone(),)
 
 
 def _train(trainer: Trainer, program: Program | None, data: DataSet) -> Run:

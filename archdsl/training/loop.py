@@ -17,6 +17,7 @@ from ..data.augment import Pipeline
 from ..data.images import UnreadableError
 from ..data.samples import TRAIN, VALIDATION
 from ..data.store import Batches
+from ..data.visits import with_repeats
 from ..diagnostics import error
 from ..fastpath import tuning
 from ..runs.folder import BEST, CHECKPOINT, STOPPED_EARLY, WEIGHTS
@@ -25,6 +26,7 @@ from ..tasks import Task
 from .averaging import Average
 from .distributed import Distributed
 from .evaluation import Scorer
+from .feeding import augmenting
 from .ladder import Ladder
 from .optimizer import Optimizer, enter_training, rate_factor
 from .progress import Display
@@ -62,7 +64,7 @@ class Trainer:
         self.record, self.recipe = record, recipe = run.record, run.record.recipe
         self.task, self.on_epoch = task, on_epoch
         self.optimizer = Optimizer(model, recipe, fused=record.optimize)
-        self.pipeline = Pipeline(record.preprocessing, distributed.device, recipe.augment)
+        self.transform, self.pipeline = augmenting(recipe, stores[TRAIN], record.preprocessing, distributed.device)
         self.average = Average(model, recipe.average) if recipe.average else None
         self.result = self.average.model if self.average else model
         plain = Pipeline(record.preprocessing, distributed.device)
@@ -101,15 +103,16 @@ class Trainer:
         epoch, done = divmod(self.step, len(self.sizes))
         title, store, distributed = f"{epoch + 1}/{self.recipe.epochs}", self.stores[TRAIN], self.distributed
         random = np.random.default_rng([self.record.seed, epoch])
-        visits = self.task.order(store, random)
+        visits = with_repeats(self.task.order(store, random), self.recipe, random)
         order, draws = torch.from_numpy(visits), self.pipeline.draw(visits, random, self.record.seed, epoch)
-        own_order, own_draws = (
+        seeds = torch.from_numpy(random.integers(2**63, size=len(store)))
+        own_order, own_seeds, own_draws = (
             [batch[distributed.rank :: distributed.size] for batch in whole.split(self.sizes)[done:]]
-            for whole in (order, draws.to(distributed.device))
+            for whole in (order, seeds, draws.to(distributed.device))
         )
         enter_training(self.model, self.recipe.freeze)
         started = time.perf_counter() - self.seconds
-        batches = store.batches(own_order, (self.record.seed, epoch))
+        batches = store.batches(own_order, own_seeds, self.transform)
         for (images, labels), own, size in zip(batches, own_draws, self.sizes[done:], strict=True):
             factor = rate_factor(self.recipe.schedule, self.step, len(self.sizes), self.steps)
             self.optimizer.set_rate(factor)

@@ -1,6 +1,6 @@
-"""The arguments of one layer: checked against what its op declares, and with its block's `init` filled in."""
+"""The arguments of one step: checked against what it takes, and with its block's `init` filled in."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ..diagnostics import closest, error
@@ -9,7 +9,7 @@ from ..ops import Op
 from ..ops.arguments import rule_of
 from ..ops.convolution import Weighted
 from ..ops.initialization import SCHEME, SCHEMES
-from .values import Argument, show
+from .values import Argument, match_arguments, show
 
 
 def checked_scheme(scheme: Any) -> Any:
@@ -30,6 +30,16 @@ def checked_arguments(kind: type[Op], given: Mapping[str, Argument], scheme: Any
     if issubclass(kind, Weighted) and scheme not in kind.ignored_schemes:
         arguments.setdefault("init", scheme)
     return arguments
+
+
+def output_arguments(positional: Sequence[Argument], keywords: Mapping[str, Argument]) -> tuple[float, str]:
+    """The weight of a side output's loss, and when it is computed."""
+    given = match_arguments("output", ["weight", "when"], positional, keywords)
+    weight = plain(given["weight"].value) if "weight" in given else 1
+    when = given["when"].value if "when" in given else "always"
+    if type(weight) not in (int, float) or weight < 0 or when not in ("always", "train"):
+        raise error("argument", "an output takes a weight of 0 or more, and when = 'train' or 'always'")
+    return weight, when
 
 
 def _hint(kind: type[Op], name: str, value: Any) -> str | None:

@@ -72,6 +72,15 @@ class Evaluator:
         body, span = node.children[2], scope.span(name)
         scope.names[str(name)] = Definition(str(node.data), str(name), parameters, body, scope, span, {})
 
+    def expect(self, condition: Node, scope: Scope) -> None:
+        if self.evaluate(condition, scope):
+            return
+        sides = condition.children[::2] if condition.data == "comparison" else []
+        values = [(scope.span(side).text, show(self.evaluate(side, scope))) for side in sides if side.data != "size"]
+        found = " and ".join(f"{text} is {value}" for text, value in values if text != value)
+        span = scope.span(condition)
+        raise error("expect", f"expected {span.text}" + (f", but {found}" if found else ""), span)
+
     def enter(self, definition: Definition, arguments: Mapping[str, Argument], span: Span) -> Scope:
         """The scope of a call: each parameter bound to its argument or its default."""
         scope = definition.scope.child()

@@ -25,7 +25,7 @@ def build(network: Network, copies: int = 1) -> nn.Module:
     layers = (op_of(layer, network) for layer in layers_of(network.body) if not layer.reused)
     values, room = sum(op.parameters + op.buffers for op in layers), psutil.virtual_memory().total
     if 4 * values * copies > room and torch.get_default_device().type == "cpu":
-        need = f"{values:,} weights need {size_in_bytes(4 * values * copies)}" + " to train" * (copies > 1)
+        need = f"{values:,} weights need {size_in_bytes(4 * values * copies)}" + (" to train" if copies > 1 else "")
         hint = "archdsl analyze still works, and shows where they are"
         raise error("memory", f"{network.name}'s {need}, and this machine has {size_in_bytes(room)}", hint=hint)
     return getattr(run_source(pytorch_source(network)), network.name)()

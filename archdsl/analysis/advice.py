@@ -55,7 +55,7 @@ def whole_image(report: Report) -> Iterator[Finding]:
         and all(seen >= whole for seen, whole in zip(field.size, image, strict=False))
     ]
     if late:
-        others = f", as do those of {len(late) - 1} later convolutions" * (len(late) > 1)
+        others = f", as do those of {len(late) - 1} later convolutions" if len(late) > 1 else ""
         message = f"the input of {late[0].name} already sees the whole {dims_text(image)} image{others}"
         yield late[0], message, "they add no reach: fewer strides, fewer layers or a larger input may serve as well"
 

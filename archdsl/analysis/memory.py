@@ -33,7 +33,8 @@ class Lifetimes:
             else:
                 self.born[layer.output] = index
             self.last_read.update((self.storage[tensor], index) for tensor in (*layer.inputs, layer.output))
-            for tensor in layer.operands * op.keeps_input + (layer.output,) * op.keeps_output:
+            inputs = layer.operands if op.keeps_input else ()
+            for tensor in (*inputs, layer.output) if op.keeps_output else inputs:
                 if self.first_kept.setdefault(self.storage[tensor], index) == index:
                     self.kept[index] += self._bytes(self.storage[tensor]) // max(1, layer.inputs.count(tensor))
         ends = (*network.inputs.values(), *network.outputs.values())
@@ -57,9 +58,9 @@ class Lifetimes:
         live, kept, made = self._live(self.last_read), list(accumulate(self.kept)), list(accumulate(own, initial=0))
         training, inference = 0, batch * live[0]
         for index, (layer, op) in enumerate(zip(self.layers, self.ops, strict=True)):
-            # Convolution libraries work on copies in a layout of their own.
-            is_convolution = op.family == "convolution"
-            work = (batch * max(map(self._bytes, (*layer.inputs, layer.output))) + own[index]) * is_convolution
+            work = 0
+            if op.family == "convolution":  # its libraries work on copies in a layout of their own
+                work = batch * max(map(self._bytes, (*layer.inputs, layer.output))) + own[index]
             inference = max(inference, batch * live[index] + work)
             training = max(training, batch * (kept[index] + live[index]) + work + made[-1] - made[index])
         return Memory(batch, made[-1] + buffers + max(training, inference), made[-1] + buffers + inference)

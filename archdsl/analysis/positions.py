@@ -175,10 +175,11 @@ class Positions(NamedTuple):
 
     def picked(self, axis: int, index: int) -> "Positions":
         """With only one entry of `axis` left."""
-        patterns = self.patterns and list(self.patterns)
         layout = (*self.layout[:axis], (), *self.layout[axis + 1 :])
-        for source in self.sources([axis]) if patterns else ():
-            assert patterns
+        if not self.patterns:
+            return Positions(layout, None)
+        patterns = list(self.patterns)
+        for source in self.sources([axis]):
             old, pattern = _places(self.layout, source), patterns[source]
             choices = [[index // step % length] if at == axis else range(length) for (at, step), length in old.items()]
             steps = _ends(reversed(old.values()))[-2::-1]
@@ -187,7 +188,7 @@ class Positions(NamedTuple):
             patterns[source] = Pattern(
                 intervals, pattern.shift * prod(old.values()) // len(pattern.intervals)
             ).shortest()
-        return Positions(layout, tuple(patterns) if patterns else None)
+        return Positions(layout, tuple(patterns))
 
 
 def joined(parts: Sequence[Positions]) -> Positions:

@@ -95,12 +95,11 @@ def advance(op: Op, inputs: Sequence[tuple[Reach, Shape]]) -> Reach:
 
 def _gathered(parts: list[Positions], shape: Shape) -> Positions:
     try:
-        positions = joined(parts) if len(parts) > 1 else parts[0]
+        return joined(parts) if len(parts) > 1 else parts[0]
     except UnknownFieldError:
         return parts[0].scrambled(
             shape.dims, (axis for axis in range(shape.rank) if any(p.sources([axis]) for p in parts))
         )
-    return positions
 
 
 def _passed(op: Op, index: int, positions: Positions, x: Shape) -> Positions:
@@ -138,10 +137,9 @@ def _passed(op: Op, index: int, positions: Positions, x: Shape) -> Positions:
 def _in_place(op: Op, x: Shape, positions: Positions) -> Sequence[int | None]:
     """For an op that says nothing of its axes: each stays what it was, or at least the spatial ones do."""
     y = op.shape
-    if x.rank == y.rank and (x.dims == y.dims or x.roles == y.roles or x.size != y.size) and not op.spatial_order:
+    if x.rank == y.rank and (x.dims == y.dims or x.roles == y.roles or x.size != y.size):
         return range(x.rank)
     old, new = _spatial_axes(x), _spatial_axes(y)
-    old = [old[axis] for axis in op.spatial_order] or old
     if x.keeping(old).dims != y.size or positions.sources(axis for axis in range(x.rank) if axis not in old):
         raise UnknownFieldError
     return [new[old.index(axis)] if axis in old else None for axis in range(x.rank)]

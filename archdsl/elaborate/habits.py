@@ -57,7 +57,7 @@ _SYNONYMS = {
     "resize": "upsample",
     "deconv": "convtranspose",
     "stochasticdepth": "droppath",
-    "clamp": "hardtanh",
+    "clip": "clamp",
     "gap": "globalavgpool",
     "multiheadattention": "attention",
 }

@@ -15,7 +15,9 @@ def undefined_names(file: Scope, evaluator: Evaluator) -> Iterator[Diagnostic]:
             continue
         trees = filter(None, (definition.body, *definition.parameters.values()))
         nodes: list[Any] = [node for tree in trees for node in tree.iter_subtrees_topdown()]
-        known = {*definition.parameters, *TENSOR_FACTS, *["input"] * (definition.kind == "network")}
+        known = {*definition.parameters, *TENSOR_FACTS}
+        if definition.kind == "network":
+            known.add("input")
         for node in nodes:
             if node.data in ("let", "function", "parameter", "loop", "clause", "targets"):
                 known.update(child for child in node.children if isinstance(child, str))

@@ -144,11 +144,8 @@ class _Elaboration:
         inner = self.evaluator.enter(definition, arguments, definition.span)
         if "input" in arguments:
             inner.names["input"] = arguments["input"].value
-        given_at, default = (
-            arguments.get("input") or definition.presets.get("input"),
-            definition.parameters.get("input"),
-        )
-        span = given_at.span if given_at else definition.scope.span(default)
+        given_at = arguments.get("input") or definition.presets.get("input")
+        span = given_at.span if given_at else definition.scope.span(definition.parameters["input"])
         inputs = inputs_of(inner.names["input"], span)
         for warning in misordered(inputs, span):
             self.findings.add(warning)
@@ -157,10 +154,8 @@ class _Elaboration:
         if recipe is None:
             raise AlreadyReportedError
         self._warn_of_names(main)
-        warnings, unknown = (
-            tuple(self.findings.found.values()),
-            self._unknown_labels(definition, network, self.given_settings),
-        )
+        warnings = tuple(self.findings.found.values())
+        unknown = self._unknown_labels(definition, network, self.given_settings)
         return Program(
             network, recipe, inner.names, self.overrides, warnings, self.sources, unknown, self.bundled_settings
         )

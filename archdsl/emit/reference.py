@@ -11,7 +11,8 @@ def usage(op: type[Op]) -> str:
         name if parameter.default is parameter.empty else f"{name} = {show(parameter.default)}"
         for name, parameter in op.signature().items()
     ]
-    return op.name + f"({', '.join(arguments)})" * bool(arguments) + " [...]" * issubclass(op, MergeOp)
+    call = f"{op.name}({', '.join(arguments)})" if arguments else op.name
+    return f"{call} [...]" if issubclass(op, MergeOp) else call
 
 
 def description(op: type[Op]) -> str:

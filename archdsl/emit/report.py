@@ -146,7 +146,7 @@ def difference_text(before: Report, after: Report, change: Difference) -> str:
         ]
 
     def listed(title: str, names: list[str]) -> list[str]:
-        more = f" and {len(names) - SHOWN_NAMES} more" * (len(names) > SHOWN_NAMES)
+        more = f" and {len(names) - SHOWN_NAMES} more" if len(names) > SHOWN_NAMES else ""
         return [f"  {title}: {', '.join(names[:SHOWN_NAMES])}{more}"] if names else []
 
     reports = before, after

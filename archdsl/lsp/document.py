@@ -43,8 +43,10 @@ class Document:
     @cached_property
     def steps(self) -> dict[Span, list[Step]]:
         """For each place in this file, the steps that it gave rise to."""
+        if not self.program:
+            return {}
         found: dict[Span, list[Step]] = {}
-        for step in walk(self.program.network.body) if self.program else ():
+        for step in walk(self.program.network.body):
             is_call = getattr(step, "block", None) or hasattr(step, "op")
             if is_call and step.span.source.name == self.source.name:
                 found.setdefault(step.span, []).append(step)
@@ -64,7 +66,7 @@ class Document:
     def word_at(self, offset: int) -> tuple[str, int]:
         """The word around `offset`, and where it starts."""
         start = max(0, offset - 200)
-        found = (word for word in re.finditer(r"\w+", self.source.text[start : offset + 200]))
+        found = re.finditer(r"\w+", self.source.text[start : offset + 200])
         word = next((word for word in found if word.start() <= offset - start <= word.end()), None)
         return (word[0], start + word.start()) if word else ("", offset)
 
@@ -103,7 +105,9 @@ class Document:
         return None if is_label else self._declared(self.source, word, ())
 
     def _declared(self, source: Source, name: str, visited: tuple[str, ...]) -> Span | None:
-        for node in _parsed(source) if source.name not in visited else ():
+        if source.name in visited:
+            return None
+        for node in _parsed(source):
             if node.data in DECLARATIONS and node.children[0] == name:
                 return Span(source, node.children[0].start_pos, node.children[0].end_pos)
             if node.data == "import_from" and name in node.children[1:] and (file := self._imported(source, node)):

@@ -36,7 +36,7 @@ class Attention(Op, name="attention"):
         if channels % num_heads:
             raise error("argument", f"num_heads = {num_heads} must divide the {channels} channels")
         self.shape, self.heads, self.dropout, self.bias = x, num_heads, dropout, bias
-        self.parameters = 4 * channels * (channels + bias)
+        self.parameters = 4 * channels**2 + (4 * channels if bias else 0)
         self.macs = 4 * count * channels**2 + 2 * count**2 * channels
         self.kept_bytes = 4 * 5 * x.values
 

@@ -57,7 +57,6 @@ class Op:
     macs = 0
     kept_bytes = 0  # for the backward pass and one sample, beside the input and output
     windows: tuple[Window, ...] = ()  # one for each spatial axis; none if the op works position by position
-    spatial_order: tuple[int, ...] = ()  # if the op reorders the spatial axes
     # For each input, the axis of the output that each of its axes becomes, or None if the op mixes along it.
     carries: tuple[tuple[int | None, ...], ...] = ()
     picks: tuple[tuple[int, int], ...] = ()  # an axis of which the op reads only one entry, and that entry
@@ -183,7 +182,8 @@ def slide(name: str, x: Shape, windows: tuple[Window, ...], ceil_mode: bool = Fa
     """How many times each window fits along its axis."""
     counts = []
     for length, (extent, stride, before, after) in zip(x.size, windows, strict=True):
-        count = (length + before + after - extent + (stride - 1) * ceil_mode) // stride + 1
+        rounding = stride - 1 if ceil_mode else 0
+        count = (length + before + after - extent + rounding) // stride + 1
         if ceil_mode and (count - 1) * stride >= length + before:
             count -= 1  # PyTorch drops a window that would start in the padding
         if count < 1:

@@ -23,7 +23,7 @@ RESERVED = frozenset(
 
 def fresh_name(name: str, taken: set[str]) -> str:
     """`name`, numbered if it is taken. The result joins `taken`."""
-    separator = "_" * name[-1].isdigit()
+    separator = "_" if name[-1].isdigit() else ""
     fresh = next(each for each in chain([name], (f"{name}{separator}{n}" for n in count(2))) if each not in taken)
     taken.add(fresh)
     return fresh
@@ -98,7 +98,7 @@ def function_module(name: str, expression: str, **annotations: str) -> str:
     stores = "".join(f"        self.{setting} = {setting}\n" for setting in annotations)
     constructor = f"    def __init__(self{parameters}) -> None:\n        super().__init__()\n{stores}\n"
     forward = f"    def forward(self, x: Tensor) -> Tensor:\n        return {expression}"
-    return helper(f"class {name}(nn.Module):\n{constructor * bool(annotations)}{forward}")
+    return helper(f"class {name}(nn.Module):\n{constructor if annotations else ''}{forward}")
 
 
 def by_keyword(head: str, **values: Any) -> Call:

@@ -58,7 +58,7 @@ class Convolution(Weighted):
             raise error("argument", message)
         self.extents = [step * (taps - 1) + 1 for step, taps in zip(self.dilation, self.kernel, strict=True)]
         self.weights = out_channels * self.in_channels // groups * prod(self.kernel)
-        self.parameters = self.weights + out_channels * bias
+        self.parameters = self.weights + (out_channels if bias else 0)
         self.carries = mixing(x, 0) if groups == 1 else ()
 
     def weight_shapes(self) -> object:
@@ -79,12 +79,14 @@ class Convolution(Weighted):
         return initialized(layer, self.init)
 
     def caption(self) -> str:
-        stride = f" /{max(self.stride)}" * (max(self.stride) > 1)
-        dilation = f" dilated {max(self.dilation)}" * (max(self.dilation) > 1)
-        groups = (
-            " depthwise" if self.groups == self.in_channels > 1 else f" in {self.groups} groups" * (self.groups > 1)
-        )
-        return f"{self.name} {dims_text(self.kernel, '×')}, {self.out_channels}{stride}{dilation}{groups}"
+        words = [f"{self.name} {dims_text(self.kernel, '×')}, {self.out_channels}"]
+        if max(self.stride) > 1:
+            words.append(f"/{max(self.stride)}")
+        if max(self.dilation) > 1:
+            words.append(f"dilated {max(self.dilation)}")
+        if self.groups > 1:
+            words.append("depthwise" if self.groups == self.in_channels else f"in {self.groups} groups")
+        return " ".join(words)
 
 
 class Conv(Convolution, name="conv"):
@@ -197,7 +199,7 @@ class Linear(Weighted, name="linear"):
         axis_of(-1, x)
         self.in_features, self.out_features, self.bias, self.init = x.dims[-1], out_features, bias, init
         self.shape = x.resized(x.rank - 1, out_features)
-        self.parameters = out_features * (self.in_features + bias)
+        self.parameters = out_features * self.in_features + (out_features if bias else 0)
         self.macs = x.values * out_features
         self.carries = mixing(x, x.rank - 1)
         if len(x.size) > 1 and x.roles[-1] == SPATIAL:

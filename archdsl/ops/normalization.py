@@ -33,7 +33,7 @@ class BatchNorm(Norm, name="batchnorm"):
         self, x: Shape, eps: Positive = 1e-5, momentum: Fraction = 0.1, affine: Flag = True, init: Start = 1
     ) -> None:
         channels = require_channels_first("batchnorm", x)
-        self.shape, self.parameters, self.buffers = x, 2 * channels * affine, 2 * channels + 1
+        self.shape, self.parameters, self.buffers = x, 2 * channels if affine else 0, 2 * channels + 1
         self.start_scale(init)
         settings = Setting("eps", eps, 1e-5), Setting("momentum", momentum, 0.1), Setting("affine", affine, True)
         self.call = Call(f"nn.BatchNorm{max(1, x.rank - 1)}d", width("channels", channels), *settings)
@@ -48,7 +48,7 @@ class GroupNorm(Norm, name="groupnorm"):
             raise error(
                 "argument", f"{x} can't be split into {num_groups} equal groups of channels, of 2 or more values"
             )
-        self.shape, self.parameters, self.gathers_statistics = x, 2 * channels * affine, bool(x.size)
+        self.shape, self.parameters, self.gathers_statistics = x, 2 * channels if affine else 0, bool(x.size)
         self.start_scale(init)
         settings = Setting("eps", eps, 1e-5), Setting("affine", affine, True)
         self.call = Call("nn.GroupNorm", Setting("groups", num_groups), width("channels", channels), *settings)
@@ -63,7 +63,7 @@ class InstanceNorm(Norm, name="instancenorm"):
         rank = require_maps("instancenorm", x)
         if prod(x.size) == 1:
             raise error("too-small", f"instancenorm needs more than one position, but its input is {x}")
-        self.shape, self.parameters = x, 2 * x.dims[0] * affine
+        self.shape, self.parameters = x, 2 * x.dims[0] if affine else 0
         self.start_scale(init)
         settings = Setting("eps", eps, 1e-5), Setting("affine", affine, False)
         self.call = Call(f"nn.InstanceNorm{rank}d", width("channels", x.dims[0]), *settings)
@@ -96,7 +96,9 @@ class LayerNorm(Norm, name="layernorm"):
     ) -> None:
         axes = axes_of(-1 if axis is None else axis, x)
         dims = x.keeping(axes).dims
-        self.shape, self.parameters = x, prod(dims) * elementwise_affine * (1 + bias)
+        self.shape = x
+        if elementwise_affine:
+            self.parameters = 2 * prod(dims) if bias else prod(dims)
         self.start_scale(init)
         self.gathers_statistics, self.carries = True, mixing(x, *axes)
         size = width("channels", dims[0]) if len(dims) == 1 else Setting("size", dims)
@@ -118,7 +120,7 @@ class RmsNorm(Norm, name="rmsnorm"):
 
     def __init__(self, x: Shape, eps: Positive = 1e-6, elementwise_affine: Flag = True, init: Start = 1) -> None:
         last = axis_of(-1, x)
-        self.shape, self.parameters = x, x.dims[last] * elementwise_affine
+        self.shape, self.parameters = x, x.dims[last] if elementwise_affine else 0
         self.start_scale(init)
         self.gathers_statistics, self.carries = True, mixing(x, last)
         settings = Setting("eps", eps, None), Setting("elementwise_affine", elementwise_affine, True)

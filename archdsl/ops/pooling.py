@@ -124,7 +124,7 @@ class GlobalPool(Op):
     def __init__(self, x: Shape, keepdim: Flag = False) -> None:
         self.rank = require_maps(self.name, x)
         self.keepdim = keepdim
-        self.shape = Shape.of_maps(x.dims[0], *[1] * (self.rank * keepdim))
+        self.shape = Shape.of_maps(x.dims[0], *[1] * self.rank) if keepdim else Shape.of_maps(x.dims[0])
 
     def module(self) -> Call:
         pool = Call(f"nn.Adaptive{self.kind}Pool{self.rank}d", Setting("output_size", 1))

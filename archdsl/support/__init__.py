@@ -1,1 +1,1 @@
-"""Files, the garbage collector and optional imports. Nothing here imports torch."""
+"""Files, downloads, the garbage collector, optional imports and finding repeats. Nothing here imports torch."""

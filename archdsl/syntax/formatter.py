@@ -64,7 +64,8 @@ def _touch(left: Word, right: Word) -> bool:
 
 def _joined(words: list[Word]) -> str:
     return "".join(
-        " " * (index > 0 and not _touch(words[index - 1], word)) + word.text for index, word in enumerate(words)
+        word.text if index == 0 or _touch(words[index - 1], word) else f" {word.text}"
+        for index, word in enumerate(words)
     )
 
 
@@ -90,7 +91,8 @@ def formatted(source: Source) -> str:
     for table, line in zip(tables, lines, strict=True):
         first = line.words[0].text if line.words else ""
         if not (line.words or line.comment or line.is_rule):
-            out += [""] * bool(not follows_opener and out[-1])
+            if not follows_opener and out[-1]:
+                out.append("")
             continue
         is_closing = first in CLOSERS.values()
         depth = (opened[-1] + (not is_closing) if opened else 0) + (first == "->")
@@ -110,4 +112,4 @@ def formatted(source: Source) -> str:
             elif word.text in CLOSERS.values():
                 depth = min(depth, opened.pop())
         follows_opener = bool(line.words) and line.words[-1].text in CLOSERS
-    return "\n".join(out).rstrip("\n") + "\n" * bool(out)
+    return "\n".join(out).rstrip("\n") + "\n" if out else ""

@@ -132,5 +132,8 @@ def _describe(parser: Lark, terminals: set[str]) -> str:
     words += [
         repr(name[1:].lower()) for name in ("_IMPORT", "_IN", "_ON") if name in terminals and "TIMES" not in terminals
     ]
-    words += ["a new line"] * ("_NL" in terminals)
-    return ", ".join(words[:-1]) + " or " * (len(words) > 1) + words[-1] if words else "nothing more"
+    if "_NL" in terminals:
+        words.append("a new line")
+    if len(words) > 1:
+        return f"{', '.join(words[:-1])} or {words[-1]}"
+    return words[0] if words else "nothing more"

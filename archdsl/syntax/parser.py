@@ -97,7 +97,8 @@ def split_at_commas(text: str) -> list[str]:
     depth, cuts = 0, [-1]
     for position, char in enumerate(_code_only(text)):
         depth += (char in CLOSERS) - (char in CLOSERS.values())
-        cuts += [position] * (char == "," and not depth)
+        if char == "," and not depth:
+            cuts.append(position)
     return [text[start + 1 : end].strip() for start, end in pairwise([*cuts, len(text)])]
 
 

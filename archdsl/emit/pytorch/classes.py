@@ -102,9 +102,10 @@ def _known(uses: list[Instance], network: Network) -> dict[str, Column]:
     before = [network.shapes[step.inputs[0]].channels for step in steps]
     after = [network.shapes[step.output].channels for step in steps]
     known: dict[str, list[Any]] = {"channels" if before == after else "in_channels": before}
-    for name in getattr(steps[0], "arguments", ()) if isinstance(steps[0], Group) else ():
+    arguments = [step.arguments if isinstance(step, Group) else {} for step in steps]
+    for name in arguments[0]:
         if is_plain_name(name) and name not in known:
-            known[name] = [getattr(step, "arguments", {}).get(name) for step in steps]
+            known[name] = [own.get(name) for own in arguments]
     return {name: dict(enumerate(values)) for name, values in known.items() if None not in values and name != "classes"}
 
 

@@ -119,30 +119,44 @@ def _fits(column: Column, other: Column, compute: Any = lambda x: x) -> bool:
     return all(row in other and _same(value, compute(other[row])) for row, value in column.items())
 
 
-def _formulas(value: Value, columns: dict[str, Column], is_fixed: bool) -> Iterator[tuple[str, tuple[str, ...]]]:
+Formulas = Iterator[tuple[str, tuple[str, ...]]]  # each a template, and the names that go into it
+
+
+def _formulas(value: Value, columns: dict[str, Column], is_fixed: bool) -> Formulas:
     """Ways to work the value out from named columns, best first: as the spec most likely did."""
     column, kinds = value.column, {type(each) for each in value.column.values()}
     yield from (("{}", (name,)) for name, other in columns.items() if _fits(column, other))
+    whole = {name: other for name, other in columns.items() if all(type(each) is int for each in other.values())}
     if kinds == {bool}:
-        for name, other in columns.items():
-            own = {type(each) for each in other.values()}
-            if own == {bool} and _fits(column, other, lambda x: not x):
-                yield "not {}", (name,)
-            # A stride often comes with a change of shape, but is seldom the whole reason for a step.
-            for least in (0, 1) if own <= {int, float} and name != "stride" and min(other.values()) in (0, 1) else ():
+        yield from _conditions(column, columns)
+    elif kinds == {int} and value.is_width:
+        yield from _widths(column, whole, is_fixed)
+    elif kinds == {int} and value.name == "padding":
+        yield from _paddings(column, whole)
+
+
+def _conditions(column: Column, columns: dict[str, Column]) -> Formulas:
+    for name, other in columns.items():
+        kinds = {type(each) for each in other.values()}
+        if kinds == {bool} and _fits(column, other, lambda x: not x):
+            yield "not {}", (name,)
+        # A stride often comes with a change of shape, but is seldom the whole reason for a step.
+        if kinds <= {int, float} and name != "stride" and min(other.values()) in (0, 1):
+            for least in (0, 1):
                 if _fits(column, other, lambda x, least=least: x > least):
                     yield f"{{}} > {least}", (name,)
-    if kinds != {int}:
-        return
-    whole = {name: other for name, other in columns.items() if all(type(each) is int for each in other.values())}
-    if not value.is_width:
-        for name, other in whole.items() if value.name == "padding" else ():
-            if _fits(column, other, lambda x: x // 2):
-                yield "{} // 2", (name,)
-            for scale, scales in whole.items():
-                if _fits(column, {row: other[row] // 2 * scales[row] for row in other if row in scales}):
-                    yield "{} // 2 * {}", (name, scale)
-        return
+
+
+def _paddings(column: Column, whole: dict[str, Column]) -> Formulas:
+    for name, other in whole.items():
+        if _fits(column, other, lambda x: x // 2):
+            yield "{} // 2", (name,)
+        for scale, scales in whole.items():
+            if _fits(column, {row: other[row] // 2 * scales[row] for row in other if row in scales}):
+                yield "{} // 2 * {}", (name, scale)
+
+
+def _widths(column: Column, whole: dict[str, Column], is_fixed: bool) -> Formulas:
     for name, other in whole.items():
         for factor, factors in whole.items():
             is_factor = factor != name and 0 < max(factors.values()) <= max(FACTORS) and len({*factors.values()}) > 1
@@ -151,9 +165,8 @@ def _formulas(value: Value, columns: dict[str, Column], is_fixed: bool) -> Itera
     for name, other in whole.items():
         if max(other.values()) >= max(FACTORS):
             yield from ((f"{n} * {{}}", (name,)) for n in FACTORS if _fits(column, other, lambda x, n=n: n * x))
-        for n in () if is_fixed else DIVISORS:
-            if _fits(column, other, lambda x, n=n: x // n):
-                yield f"{{}} // {n}", (name,)
+        if not is_fixed:
+            yield from ((f"{{}} // {n}", (name,)) for n in DIVISORS if _fits(column, other, lambda x, n=n: x // n))
 
 
 class LoopScope(Scope):

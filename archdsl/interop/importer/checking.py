@@ -123,9 +123,9 @@ def _twinned(model: nn.Module, ours: nn.Module, training: bool, shaken: bool) ->
         for key, tensor in ours.to(like).train(training).state_dict(keep_vars=True).items():
             if isinstance(state[key], nn.Parameter):
                 state[key].requires_grad_(tensor.requires_grad)
-        for module in (*model.modules(), *ours.modules()) if shaken and not training else ():
-            # Signals die out without batch statistics.
-            module.training = isinstance(module, nn.modules.batchnorm._BatchNorm)
+        if shaken and not training:  # signals die out without batch statistics
+            for module in (*model.modules(), *ours.modules()):
+                module.training = isinstance(module, nn.modules.batchnorm._BatchNorm)
         with torch.set_grad_enabled(training):
             yield
 

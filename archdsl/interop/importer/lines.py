@@ -97,13 +97,8 @@ class _Block:
     """The steps of one block or network, within which labels can be referred to."""
 
     def __init__(self, shared: Lines, inputs: dict[int, str], current: int) -> None:
-        self.shared, self.flow, self.shapes, self.inputs, self.current = (
-            shared,
-            shared.flow,
-            shared.shapes,
-            inputs,
-            current,
-        )
+        self.shared, self.flow, self.shapes = shared, shared.flow, shared.shapes
+        self.inputs, self.current = inputs, current
         self.makers: dict[int, tuple[list[Line], Line]] = {}
         self.references: list[tuple[int, Callable[[str], None]]] = []  # each is told its tensor's label in the end
         self.groups: list[list[Line]] = []

@@ -50,16 +50,9 @@ def _fuse_layer_norms(flow: Flow) -> None:
     """Moving the channels last, normalising, and moving them back, all in one module, is `layernorm(axis = 0)`."""
     reads = flow.reads()
     for before, norm, after in list(zip(flow.items, flow.items[1:], flow.items[2:], strict=False)):
-        is_chain = (before.op, norm.op, after.op, norm.inputs, after.inputs) == (
-            "permute",
-            "layernorm",
-            "permute",
-            [before.output],
-            [norm.output],
-        )
-        if not (
-            is_chain and before.stack == norm.stack == after.stack and norm.stack and norm.stack[-1].path == norm.path
-        ):
+        is_chain = norm.inputs == [before.output] and after.inputs == [norm.output]
+        is_own = before.stack == norm.stack == after.stack and norm.stack and norm.stack[-1].path == norm.path
+        if not ((before.op, norm.op, after.op) == ("permute", "layernorm", "permute") and is_chain and is_own):
             continue
         there, back = before.arguments["axes"], after.arguments["axes"]
         is_private = reads[before.output] == reads[norm.output] == 1

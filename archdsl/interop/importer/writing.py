@@ -88,7 +88,8 @@ class _Blocks:
         body = line.body and tuple(map(self.form, line.body))
         if line.head and line.body is not None:
             number = self.forms.setdefault((line.head, body), len(self.forms))
-            self.calls += [[]] if number == len(self.calls) else []
+            if number == len(self.calls):
+                self.calls.append([])
             self.calls[number].append(line)
             return line.prefix, line.label, number
         arguments = tuple(map(_form_of, line.arguments))

@@ -101,6 +101,11 @@ def error(code: str, message: str, span: Span | None = None, hint: str | None = 
     return ArchError(Diagnostic(code, message, span, hint))
 
 
+def first_line(problem: BaseException) -> str:
+    """Of another library's error, for a message of ours."""
+    return (str(problem).strip().splitlines() or [type(problem).__name__])[0]
+
+
 def closest(word: str, choices: Iterable[str]) -> str | None:
     """The choice that `word` is a slip for, if any."""
     from difflib import SequenceMatcher

@@ -21,7 +21,7 @@ def wired(network, is_left_out):
         inputs = [passed.get(tensor, tensor) for tensor in layer.inputs]
         if is_left_out(layer):
             passed[layer.output] = inputs[0]
-        elif layer.op in ("param", "constant"):
+        elif layer.op in ("param", "constant", "loaded"):
             layers.append((layer, [], []))
         else:
             values = [] if layer.op == "window_mask" else inputs[: len(layer.operands)]

@@ -115,6 +115,8 @@ USES = {
     },
     **{name: [f"{name}(2)"] for name in "scale shift pow groupnorm local_response_norm channel_shuffle".split()},  # noqa: SIM905
     **{name: [f"{name}(3)"] for name in ("adaptive_avgpool", "adaptive_maxpool")},
+    "require_size": ["require_size(size)"],
+    "loaded": ["l: loaded([2, 3])"],
     "droppath": ["droppath(0.5)"],
     "noise": ["noise(0.1)"],
     "clamp": ["clamp(0)"],

@@ -22,6 +22,11 @@ def test_an_exported_program_takes_any_batch(cli, net):
     assert [torch.export.load("net.pt2").module()(torch.randn(n, 4, 8, 8)).shape for n in (1, 9)] == [(1, 3), (9, 3)]
 
 
+def test_weights_too_large_for_onnx_are_refused(tmp_path):
+    with pytest.raises(archdsl.ArchError, match="2 GiB"):
+        export(torch.nn.Linear(2**15, 2**14, device="meta"), {"x": (2**15,)}, tmp_path / "net.onnx")
+
+
 def test_a_wrong_export_is_not_kept(tmp_path):
     class Noisy(torch.nn.Module):
         def forward(self, x):

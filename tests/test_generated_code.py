@@ -164,10 +164,30 @@ def test_a_table_of_units_compiles_to_one_class_and_one_loop(spec):
     assert_follows_the_ir(path)
 
 
-@pytest.mark.parametrize("steps", ["linear(classes + 1)", "concat [linear(classes), identity] -> linear(classes)"])
-def test_the_top_class_takes_no_classes_that_it_cant_follow(spec, steps):
-    model = archdsl.load(spec(f"network Net(input = 4, classes = 4) {{ {steps} }}"))
-    assert not inspect.signature(type(model)).parameters
+@pytest.mark.parametrize(
+    ("parameters", "steps", "takes"),
+    [
+        ("", "linear(classes + 1)", False),
+        ("", "concat [linear(classes), identity] -> linear(classes)", False),
+        ("", "linear(2 * classes) -> linear(classes)", False),
+        ("", "linear(max(classes, 3)) -> linear(classes)", False),
+        ("", "linear(classes) -> scale(-classes)", False),
+        ("", "linear(classes) -> if classes > 1 { softmax } else { sigmoid }", False),
+        ("", "linear({4: 8}[classes]) -> linear(classes)", False),
+        ("", "repeat classes { linear(3) } -> linear(classes)", False),
+        ("", "pad([classes], axis = 0) -> linear(classes)", False),
+        (", hidden = 2 * classes", "linear(hidden) -> linear(classes)", False),
+        ("", "if classes { linear(classes) }\nexpect shape == [classes]", True),
+    ],
+)
+def test_the_top_class_takes_no_classes_that_it_cant_follow(spec, parameters, steps, takes):
+    model = archdsl.load(spec(f"network Net(input = 4, classes = 4{parameters}) {{ {steps} }}"))
+    assert ("classes" in inspect.signature(type(model)).parameters) == takes
+
+
+def test_uses_of_a_block_may_differ_in_numbers_with_an_exponent(net):
+    block = "block Floor(by) { c: conv(4, 1) -> shift(by) -> scale(1 / by) }"
+    assert_follows_the_ir(net("Floor(-1e20) -> Floor(-2e30)", before=block))
 
 
 def test_a_block_that_calls_itself(net):

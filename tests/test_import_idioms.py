@@ -141,6 +141,23 @@ def test_buffers_and_frozen_parameters_have_their_values_without_a_checkpoint(sp
     assert all(ours.get_buffer(name).equal(values.to(ours.get_buffer(name))) for name, values in fixed.items())
 
 
+def test_a_buffer_too_large_for_a_spec_is_never_made_up(spec, fit):
+    table = torch.randn(300, 256)
+    model = Model(lambda m, x: m.fc(x.flatten(1) + m.table[7]), table=nn.Buffer(table), fc=nn.Linear(256, 2))
+    path, data = spec(round_trip(spec, model, SHAPE)), TensorDataset(torch.randn(8, *SHAPE), torch.arange(8) % 2)
+    assert archdsl.load(path)(data.tensors[0]).isnan().all()
+    with pytest.raises(archdsl.ArchError, match="no values for table"):
+        fit((data, data), path)
+    torch.save(model.state_dict(), "model.pt")
+    assert fit((data, data), path, pretrained="model.pt").weights()["table"].equal(model.table)
+
+
+def test_constants_that_no_spec_could_hold_are_refused(monkeypatch):
+    monkeypatch.setattr("archdsl.interop.importer.checking.MAX_BYTES", 1000)
+    with pytest.raises(archdsl.ArchError, match="past the limit"):
+        archdsl.from_module(Model(lambda m, x: x + m.table, table=torch.randn(SHAPE)), SHAPE)
+
+
 @pytest.mark.parametrize(
     ("draw", "step"),
     [
@@ -223,11 +240,43 @@ def test_blocks_that_follow_a_size_still_share_their_text(spec):
     assert round_trip(spec, model, SHAPE, [(4, 5, 11)]).count("block ") == 1
 
 
-def test_a_size_that_cannot_be_followed_is_never_silently_wrong(spec):
-    model = Model(lambda m, x: x / math.log(x.shape[2]))
-    ours = archdsl.load(spec(round_trip(spec, model, SHAPE)))
-    with pytest.raises(RuntimeError, match="invalid for input"):
-        ours(torch.randn(1, 4, 9, 9))
+def in_windows(m, x):
+    y = F.pad(x, (0, -x.shape[3] % 4, 0, -x.shape[2] % 4))
+    return m.c(y.unflatten(3, (-1, 4)).unflatten(2, (-1, 4)).transpose(3, 4).softmax(4).flatten(4).flatten(2, 3))
+
+
+def of_one_size(m, x):
+    assert x.shape[1:] == SHAPE
+    return tokens(x) + m.positions
+
+
+ONE_SIZE = {
+    "a number": lambda: Model(lambda m, x: x / math.log(x.shape[2])),
+    "windows": lambda: Model(in_windows, c=conv()),
+    "an assertion": lambda: nn.Sequential(Model(of_one_size, positions=parameter(64, 4)), nn.Linear(4, 2)),
+}
+
+
+@pytest.mark.parametrize("name", ONE_SIZE)
+def test_a_size_that_cannot_be_followed_is_refused(spec, name):
+    path = spec(round_trip(spec, ONE_SIZE[name](), SHAPE))
+    for size in ((9, 9), (16, 4)):  # the second has as many values
+        with pytest.raises(ValueError, match=r"expected a size of \(8, 8\)"):
+            archdsl.load(path)(torch.randn(1, 4, *size))
+    with pytest.raises(archdsl.ArchError, match="takes only a size of 8x8"):
+        archdsl.load(path, input=(4, 16, 4))
+
+
+def test_each_of_several_inputs_is_held_to_its_size(spec):
+    model = Model(lambda m, a, b: a.mean((2, 3)) + b.mean((2, 3)) / math.log(b.shape[2]))
+    ours = archdsl.load(spec(round_trip(spec, model, {"a": SHAPE, "b": SHAPE})))
+    with pytest.raises(ValueError, match="expected a size"):
+        ours(torch.randn(1, *SHAPE), torch.randn(1, 4, 16, 4))
+
+
+def test_a_classifier_that_flattens_can_be_given_another_input(spec):
+    model = Model(lambda m, x: m.fc(F.avg_pool2d(x, 8).view(-1, 4)), fc=nn.Linear(4, 2))
+    assert archdsl.analyze(spec(round_trip(spec, model, SHAPE)), input=(4, 16, 16)).output == (2,)
 
 
 def test_parallel_branches_are_one_merge_and_every_head_takes_classes(spec):

@@ -187,6 +187,7 @@ FORMULAS = {
     "amax(keep = 1)": lambda m, x: x.max(3).values.max(1).values,
     "vector_norm(3, axis = 0, keepdim = true)": lambda m, x: (x.abs() ** 3).sum(1, True) ** (1 / 3),
     # Shapes
+    "require_size(5, 6)": lambda m, x: x,
     "flatten": lambda m, x: x.view(len(x), -1),
     "reshape(2, -1, 3)": lambda m, x: x.view(len(x), 2, 20, 3),
     "select(-2, axis = 1)": lambda m, x: x[:, :, 3],
@@ -208,6 +209,7 @@ FORMULAS = {
     "mul [identity, c: constant([1, 2, 3, 4], 4x1x1)]": lambda m, x: x * tensor([1, 2, 3, 4]).view(4, 1, 1),
     "mul [identity, c: constant([[[0.5] * 6]])]": lambda m, x: x / 2,
     f"c: constant('{pack(SLOPES.tolist(), False)}', 5x8)": lambda m, x: SLOPES.view(5, 8).expand(len(x), 5, 8),
+    "mul [identity, l: loaded(4x1x1)]": lambda m, x: x * m.l,
     "u: unused([2, 3]) -> a: prelu -> alias('b', 'a')": lambda m, x: torch.where(x > 0, x, m.a.weight * x),
     # Noise, from the same seed
     "dropout(0.25)": lambda m, x: x * torch.empty_like(x).bernoulli_(0.75) / 0.75,
@@ -235,7 +237,7 @@ def test_an_op_computes_its_formula(net, steps):
     # A step may compile to a module in a chain, and to a line of `forward` after a label.
     for text in (steps, f"{steps} -> last: identity"):
         model = archdsl.load(net(text, f"{C}x{H}x{W}")).double()
-        for parameter in model.parameters():
+        for parameter in (*model.parameters(), *(buffer for buffer in model.buffers() if buffer.isnan().all())):
             torch.nn.init.normal_(parameter)
         expected = values_and_gradients(lambda x, model=model: FORMULAS[steps](model, x), model, x)
         torch.testing.assert_close(values_and_gradients(model, model, x), expected, rtol=1e-6, atol=1e-6)

@@ -71,7 +71,26 @@ def test_diff(cli):
         key for key in second if key.endswith("weight") and key in first and first[key].shape == second[key].shape
     ]
     assert [f"{name}.weight" for name in result["loaded"]] == fitting
+    deeper = json.loads(cli("diff", "resnet18", "resnet34", "--json").stdout)["changes"]
+    assert {change["change"] for change in deeper} == {"+"}
     assert "The layers are the same" in cli("diff", "vgg", "vgg16").stdout
+
+
+@pytest.mark.parametrize(
+    ("steps", "old", "new", "changed"),
+    [
+        ("tokens -> attend(num_heads = %s) [identity, tanh, relu]", "2", "4", "attend"),
+        ("tokens -> einsum(%s) [identity, tanh]", "'nc,mc->nm'", "'nc,mc->mn'", "einsum"),
+        ("a: relu -> b: tanh -> c: abs -> @%s -> sigmoid", "a", "b", "sigmoid"),
+        ("a: relu -> b: tanh -> c: abs -> add [@%s, @c]", "a", "b", "add"),
+        ("a: relu -> b: tanh -> @%s", "a", "b", "output"),
+        ("output(weight = %s) side: relu", "1", "0.3", "output"),
+    ],
+)
+def test_diff_sees_the_settings_of_merges_and_what_each_step_reads(cli, spec, steps, old, new, changed):
+    paths = [spec(f"network N(input = 4x8x8) {{ {steps % x} }}", f"{i}.arch") for i, x in enumerate([old, new])]
+    changes = json.loads(cli("diff", *paths, "--json").stdout)["changes"]
+    assert [(change["change"], change["op"]) for change in changes] == [("-", changed), ("+", changed)]
 
 
 def test_labels_stay_text_in_every_table(cli, hostile):

@@ -60,6 +60,10 @@ class Report:
     def field(self, tensor: int) -> ReceptiveField | None:
         return self.reaches[tensor].field(self.network.shapes[tensor], self.network.input_shape)
 
+    def name_of(self, tensor: int) -> str:
+        """The path of the layer that makes it."""
+        return self._rows[tensor].path if tensor in self._rows else "the input"
+
     def last_local(self, steps: Iterable[Step]) -> Step | None:
         """The last of `steps` whose positions still read different parts of the input."""
         return next((step for step in reversed(list(steps)) if self.local(step.output)), None)

@@ -7,6 +7,7 @@ from typing import Any
 from ..diagnostics import ArchError, Source, Span, error, suggest
 from ..ir import Shape
 from ..ir.frozen import Frozen
+from ..ir.lengths import has_classes
 from ..ir.recipe import PARTS
 from ..ops import OPS, load_plugins
 from ..ops.arguments import Wholes
@@ -41,6 +42,7 @@ class Evaluator:
         self.budget = Budget()
         # The output of the step that a label's token names, or for None the current tensor. Only in a network.
         self.tensor: Callable[[Any, Scope], Tensor] | None = None
+        self.computes_with_classes = False
 
     def evaluate(self, node: Node, scope: Scope) -> Any:
         try:
@@ -48,6 +50,12 @@ class Evaluator:
             return getattr(self, f"_{node.data}")(node, scope)
         except ArchError as problem:
             raise problem.at(scope.span(node)) from None
+
+    def operand(self, node: Node, scope: Scope) -> Any:
+        """A value that something else is worked out from."""
+        value = self.evaluate(node, scope)
+        self.computes_with_classes |= has_classes(value)
+        return value
 
     def define(self, node: Node, scope: Scope) -> None:
         """Bind the name of a `let`, a function, a block or a network in `scope`."""
@@ -73,7 +81,9 @@ class Evaluator:
         scope.names[str(name)] = Definition(str(node.data), str(name), parameters, body, scope, span, {})
 
     def expect(self, condition: Node, scope: Scope) -> None:
+        before = self.computes_with_classes
         if self.evaluate(condition, scope):
+            self.computes_with_classes = before  # a check shapes nothing
             return
         sides = condition.children[::2] if condition.data == "comparison" else []
         values = [(scope.span(side).text, show(self.evaluate(side, scope))) for side in sides if side.data != "size"]
@@ -131,7 +141,7 @@ class Evaluator:
                     raise error("label", f"unmatched {match[0]!r} in this label", hint="write a brace twice to keep it")
                 return match[0][0]
             source = Source(scope.source.name, match[1])
-            value = self.evaluate(parse_expression(source), Scope(source, scope))
+            value = self.operand(parse_expression(source), Scope(source, scope))
             if not (is_number(value) or type(value) is str):
                 raise error("label", f"only numbers and strings go into a label, but got {show(value)}")
             return str(value)
@@ -246,31 +256,31 @@ class Evaluator:
         return not self.evaluate(node.children[0], scope)
 
     def _comparison(self, node: Node, scope: Scope) -> Any:
-        left = self.evaluate(node.children[0], scope)
+        left = self.operand(node.children[0], scope)
         for comparator, child in zip(node.children[1::2], node.children[2::2], strict=True):
-            right = self.budget.admit(self.evaluate(child, scope))
+            right = self.budget.admit(self.operand(child, scope))
             if not binary(" ".join(comparator.children), left, right):
                 return False
             left = right
         return True
 
     def _sum(self, node: Node, scope: Scope) -> Any:
-        value = self.evaluate(node.children[0], scope)
+        value = self.operand(node.children[0], scope)
         for sign, child in zip(node.children[1::2], node.children[2::2], strict=True):
-            value = self.budget.admit(binary(str(sign), value, self.evaluate(child, scope)))
+            value = self.budget.admit(binary(str(sign), value, self.operand(child, scope)))
         return value
 
     _product = _power = _sum
 
     def _signed(self, node: Node, scope: Scope) -> Any:
-        return binary(str(node.children[0]), 0, self.evaluate(node.children[1], scope))
+        return binary(str(node.children[0]), 0, self.operand(node.children[1], scope))
 
     def _index(self, node: Node, scope: Scope) -> Any:
-        value = lookup(*(self.evaluate(child, scope) for child in node.children))
+        value = lookup(self.evaluate(node.children[0], scope), self.operand(node.children[1], scope))
         return self.budget.admit(value) if node.children[1].data == "slice" else value
 
     def _slice(self, node: Node, scope: Scope) -> Any:
-        return slice(*(child and self.evaluate(child, scope) for child in node.children))
+        return slice(*(child and self.operand(child, scope) for child in node.children))
 
     def _field(self, node: Node, scope: Scope) -> Any:
         record, name = self.evaluate(node.children[0], scope), str(node.children[1])
@@ -294,9 +304,11 @@ class Evaluator:
         if not isinstance(callee, Builtin):
             raise error("type", f"{show(callee)} is not a function")
         values = self.budget.admit(tuple(argument.value for argument in positional))
+        operands = (*values, *(given.value for given in keywords.values()))
+        self.computes_with_classes |= has_classes(operands)
         try:
             result = callee.function(*values, **{name: given.value for name, given in keywords.items()})
-            return self.budget.admit(of_function(result, callee.name, [*values, *(x.value for x in keywords.values())]))
+            return self.budget.admit(of_function(result, callee.name, operands))
         except (TypeError, ValueError, OverflowError):
             shown = [*map(show, values), *(f"{name} = {show(given.value)}" for name, given in keywords.items())]
             raise error("type", f"can't compute {callee.name}({', '.join(shown)})") from None

@@ -22,7 +22,7 @@ class Labelled(NamedTuple):
 
 
 class Frame:
-    """The labels of one call of a block so far, and its `init`. A step that is being reused has a frame with no `in`."""
+    """The labels of one call of a block so far, and its `init`. While a step is reused, there is no `in`."""
 
     def __init__(self, labels: dict[str, Labelled], scheme: Any) -> None:
         self.labels, self.scheme = labels, scheme

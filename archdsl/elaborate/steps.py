@@ -6,7 +6,7 @@ from typing import Any
 
 from ..diagnostics import ArchError, Diagnostic, Span, error
 from ..ir import MAIN, Group, Layer, Merge, Network, Output, Path, Shape, Step
-from ..ir.lengths import Classes, plain
+from ..ir.lengths import Classes, has_classes, plain
 from ..syntax import Node
 from .arguments import checked_arguments, checked_scheme, output_arguments
 from .budget import STEP_COST, LimitError
@@ -18,7 +18,7 @@ from .labels import LonePlace, Namespace, Place, check_label, find_inside, steps
 from .operators import items_of
 from .tensors import LOST, Tensors
 from .trail import Trail, Via
-from .traps import misleading_branches, short_lived_lets
+from .traps import misleading_branches, names_in, short_lived_lets
 from .values import BROKEN, AlreadyReportedError, Argument, Definition, Partial, Scope, show
 from .weights import check_aliases, share_weights
 
@@ -54,8 +54,14 @@ class Builder:
         body = self._block(definition, scope, (), definition.span, False, self.inputs if len(self.inputs) > 1 else {})
         body = body.model_copy(update={"inputs": tuple(self.inputs.values())})
         outputs = {MAIN: body.output, **self.side_outputs}
+        is_in_default = any(default and "classes" in names_in(default) for default in definition.parameters.values())
         network = Network(
-            name=definition.name, inputs=self.inputs, outputs=outputs, shapes=tuple(self.tensors.shapes), body=body
+            name=definition.name,
+            inputs=self.inputs,
+            outputs=outputs,
+            shapes=tuple(self.tensors.shapes),
+            body=body,
+            computes_with_classes=self.evaluator.computes_with_classes or is_in_default,
         )
         share_weights(network)
         check_aliases(network)
@@ -134,7 +140,7 @@ class Builder:
             case "chain":
                 self._statements(node.children, scope, place)
             case "repeat":
-                count = plain(evaluate(node.children[0], scope))
+                count = plain(self.evaluator.operand(node.children[0], scope))
                 if type(count) is not int or count < 0:
                     raise error("type", f"repeat needs a whole number of 0 or more, but got {show(count)}")
                 self.budget.spend(count)
@@ -296,6 +302,7 @@ class Builder:
         if not (kind.is_module or labelled):
             raise error("label", f"{kind.name} needs a label to be stored under", hint=f"write name: {kind.name}(...)")
         given = {name: argument.value for name, argument in call.arguments.items()}
+        self.evaluator.computes_with_classes |= any(type(x) is tuple and has_classes(x) for x in given.values())
         layer = self.tensors.apply(
             kind, inputs, arguments, given, span, path=path, labelled=labelled, reused=self.reusing
         )

@@ -34,7 +34,7 @@ class Tensors:
         span: Span,
         **place: Any,
     ) -> Layer:
-        """A new layer and its output. `arguments` are checked and plain, while those `given` still know their origin."""
+        """A new layer and its output. `arguments` are checked and plain, and those `given` know their origin."""
         if LOST in inputs:
             raise AlreadyReportedError
         op, sources = self._op(kind, inputs, arguments), list(inputs)

@@ -10,7 +10,7 @@ from ..syntax import Node
 from .values import Scope
 
 LOOPS = ("loop", "repeat")
-JOINS = ("add", "mul", "sub", "div", "maximum", "concat", "stack")
+JOINS = ("add", "mul", "sub", "div", "maximum", "minimum", "concat", "stack")
 
 
 def _loop_in(step: Node) -> Node | None:
@@ -54,7 +54,7 @@ def misleading_branches(merge: str, branches: list[Node], scope: Scope) -> Itera
         yield Diagnostic("merge", message, scope.span(branch), hint, "warning")
 
 
-def _names_in(node: Node) -> set[str]:
+def names_in(node: Node) -> set[str]:
     """The names that it may read. Those in quotes count, for the sake of labels."""
     names: set[str] = set()
     for inner in node.iter_subtrees():
@@ -76,9 +76,9 @@ def short_lived_lets(body: Node, scope: Scope, loop: Scope | None) -> Iterator[D
     if not hiding:
         return
     # A function looks its names up when it is called.
-    read = {name for node in body.children if node.data == "function" for name in _names_in(node)}
+    read = {name for node in body.children if node.data == "function" for name in names_in(node)}
     for node in reversed(body.children):
-        own = _names_in(node)
+        own = names_in(node)
         if node.data == "let" and (outer := holder(name := str(node.children[0]))):
             is_outside_loop = loop is not None and outer in loop.outwards()
             in_loop = f"work {name} out from the loop's own counter, as in: for i, x in enumerate(list)"

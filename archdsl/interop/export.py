@@ -18,6 +18,7 @@ from ..support.extras import require
 from ..support.files import replacing
 
 TOLERANCE = 1e-3
+MAX_ONNX_BYTES = 2**31  # of one protobuf message
 
 
 def export(
@@ -79,6 +80,8 @@ def onnx_program(model: nn.Module, inputs: tuple[Tensor, ...], **options: Any) -
 
 
 def _onnx(model: nn.Module, example: dict[str, Tensor], path: Path, about: dict[str, str]) -> Callable[..., Any]:
+    if sum(tensor.nbytes for tensor in (*model.parameters(), *model.buffers())) >= MAX_ONNX_BYTES:
+        raise error("limit", "these weights pass the 2 GiB that one ONNX file can hold", hint="export to a .pt2 file")
     require("onnxscript", "onnx", "exporting to ONNX")
     runtime = require("onnxruntime", "onnx", "exporting to ONNX")
     inputs, result = list(example) if len(example) > 1 else ["input"], model(*example.values())

@@ -6,7 +6,7 @@ from typing import Any
 from PIL import Image
 from torch import nn
 
-from ..diagnostics import error, suggest
+from ..diagnostics import error, first_line, suggest
 from ..ir.recipe import CenterCrop, Fit, Letterbox, Preprocessing, Stretch
 from ..support.extras import require
 from ..support.sockets import timing_out
@@ -94,6 +94,6 @@ def hub_model(source: str, pretrained: bool = False, **options: Any) -> tuple[nn
     try:
         with timing_out():
             return HUBS[hub](name, pretrained, **options)
-    except (OSError, RuntimeError) as problem:
+    except (OSError, RuntimeError, ValueError) as problem:
         hint = "check the name and the network, or pass a downloaded file" if pretrained else None
-        raise error("download", f"can't get {source}: {str(problem).strip().splitlines()[0]}", hint=hint) from None
+        raise error("download", f"can't get {source}: {first_line(problem)}", hint=hint) from None

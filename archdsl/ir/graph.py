@@ -72,6 +72,7 @@ class Network(Frozen):
     outputs: dict[str, int]  # MAIN first
     shapes: tuple[InstanceOf[Shape], ...]
     body: Group
+    computes_with_classes: bool = False  # more depends on `classes` than the layers' `takes_classes` say
 
     @property
     def side_outputs(self) -> list[Output]:

@@ -40,5 +40,9 @@ def plain(value: Any) -> Any:
     return float(value) if isinstance(value, Ratio) else value
 
 
+def has_classes(value: Any) -> bool:
+    return any(map(has_classes, value)) if type(value) is tuple else isinstance(value, Classes)
+
+
 def is_measured(value: Any) -> bool:
     return any(map(is_measured, value)) if type(value) is tuple else isinstance(value, Measured)

@@ -17,7 +17,7 @@ HELPERS: dict[str, str] = {}
 RESERVED = frozenset(
     {"self", "torch", "nn", "F", "Tensor", "x", "outputs", "super", "getattr", "setattr", "range", "reversed", "zip"}
     | {"int", "float", "tuple", "bool", "dict", "str", "slice"}
-    | {"math", "abs", "max", "min", "round", "sum"}
+    | {"math", "enumerate", "abs", "max", "min", "round", "sum"}
 )
 
 

@@ -30,6 +30,13 @@ def unpack(text: str, kind: str, shape: tuple[int, ...]) -> Tensor:
 ''')
 
 
+UNLOADED = helper('''
+def unloaded(shape: tuple[int, ...]) -> Tensor:
+    """Stands for values that only a checkpoint has, and spoils any result without them."""
+    return torch.full(shape, torch.nan)
+''')
+
+
 def pack(numbers: Sequence[float], whole: bool) -> str:
     data = struct.pack(f"<{len(numbers)}{'i' if whole else 'f'}", *numbers)
     return base64.b64encode(lzma.compress(data)).decode()

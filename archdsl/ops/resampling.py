@@ -2,6 +2,7 @@
 
 from fractions import Fraction
 from math import ceil, floor
+from operator import mul
 from typing import Annotated
 
 from ..diagnostics import error
@@ -105,10 +106,10 @@ class Upsample(Op, name="upsample"):
         self.mode = LINEAR_MODES[rank - 1] if mode in LINEAR_MODES else mode
         if (mode == "bicubic" and rank != 2) or (mode == "nearest" and align_corners):
             raise error("argument", "'bicubic' needs 2 spatial axes, and 'nearest' takes no align_corners")
-        self.factors = scale_factor and each_axis("scale_factor", scale_factor, x)
-        scaled = tuple(length * factor for length, factor in zip(x.size, self.factors or x.size, strict=True))
+        self.factors = () if scale_factor is None else each_axis("scale_factor", scale_factor, x)
+        lengths = map(mul, x.size, self.factors) if size is None else each_axis("size", plain(size), x)
         self.input, self.size, self.align_corners = x.size, size, align_corners
-        self.shape = Shape.of_maps(x.dims[0], *(each_axis("size", plain(size), x) if size else scaled))
+        self.shape = Shape.of_maps(x.dims[0], *lengths)
 
     def module(self) -> Call:
         factors = self.factors

@@ -11,7 +11,7 @@ from ..ir.lengths import is_measured, plain
 from ..ir.shape import CHANNEL, OTHER, SPATIAL
 from .arguments import Axes, Axis, Count, Flag, Positive, Rule, Whole, Wholes, axes_of, axis_of
 from .base import Op, Window, mixing, require_channels_first, require_maps
-from .code import Call, Setting, by_keyword, function_module, length_code
+from .code import Call, Setting, by_keyword, function_module, helper, length_code
 
 
 class View(Op):
@@ -35,6 +35,34 @@ class AsMaps(Identity, name="as_maps"):
     def __init__(self, x: Shape) -> None:
         self.shape = Shape.of_maps(x.dims[axis_of(0, x)], *x.dims[1:])
         self.regroups = True
+
+
+REQUIRE_SIZE = helper('''
+class RequireSize(nn.Module):
+    """For a network that has its input's size built into it."""
+
+    def __init__(self, size: tuple[int, ...]) -> None:
+        super().__init__()
+        self.size = size
+
+    def forward(self, x: Tensor) -> Tensor:
+        if x.shape[2:] != self.size:
+            raise ValueError(f"expected a size of {self.size}, but got {x.shape[2:]}")
+        return x
+''')
+
+
+class RequireSize(View, name="require_size"):
+    """Passes maps of this `size` on, and refuses any other, also at run time."""
+
+    def __init__(self, x: Shape, size: Wholes) -> None:
+        require_maps(self.name, x)
+        if x.size != size:
+            raise error("shape", f"this network takes only a size of {dims_text(size)}, but here it has {x}")
+        self.shape = x
+
+    def module(self) -> Call:
+        return Call(REQUIRE_SIZE, Setting("size", self.shape.size))
 
 
 class Flatten(View, name="flatten"):

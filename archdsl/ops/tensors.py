@@ -12,7 +12,7 @@ from .arguments import Axis, Extent, Flag, Ints, Number, Rule, Stride, axis_of, 
 from .base import Op
 from .code import Call, Setting, helper
 from .initialization import Start, tensor_of
-from .literals import Values, literal
+from .literals import UNLOADED, Values, literal
 
 Dims = Annotated[Ints, Rule("a list of whole numbers above 0", is_extent)]
 
@@ -97,6 +97,19 @@ class Constant(Source, name="constant"):
 
     def caption(self) -> str:
         return f"constant {dims_text(self.shape.dims, '×')}"
+
+
+class Loaded(Source, name="loaded"):
+    """A buffer under its label whose values only a checkpoint has. Until one is loaded they are NaN."""
+
+    family = "shape"
+
+    def __init__(self, x: Shape, shape: Dims, once: bool = False) -> None:
+        self.shape, self.once = _beside(x, (shape,) if isinstance(shape, int) else shape), once
+        self.buffers = self.shape.values
+
+    def module(self) -> Call:
+        return _buffer(Call(UNLOADED, Setting("shape", self.shape.dims)), stored=True)
 
 
 class Take(Op, name="take"):

@@ -31,7 +31,17 @@ def first_model(request: Request, plan: Plan, on_cpu: bool) -> tuple[nn.Module, 
         model = build(network := plan.program.network, COPIES_TO_TRAIN if on_cpu else 1)
     require_labels(recipe.freeze, model, "freeze")
     require_labels(recipe.lr_scale, model, "lr_scale")
-    return model, pretrained.load_all(model, network, plan.sources, request.reset, plan.settings.classes)
+    remarks = pretrained.load_all(model, network, plan.sources, request.reset, plan.settings.classes)
+    if network:
+        _require_loaded(model, network)
+    return model, remarks
+
+
+def _require_loaded(model: nn.Module, network: Network) -> None:
+    for layer in layers_of(network.body):
+        if layer.op == "loaded" and model.get_buffer(layer.name).isnan().any():
+            hint = "give --pretrained the state_dict of the model that it was imported from"
+            raise error("weights", f"the spec has no values for {layer.name}, which is not trained", layer.span, hint)
 
 
 def _idle_layers(network: Network, uses_every_output: bool) -> set[str]:

@@ -55,7 +55,7 @@ class Wiring:
 
     def _measured(self, layer: Layer) -> tuple[int, ...]:
         """A free parameter stands where some tensor is current, and has nothing to do with it."""
-        return layer.inputs[1:] if layer.op in ("param", "constant") else layer.inputs
+        return layer.inputs[1:] if layer.op in ("param", "constant", "loaded") else layer.inputs
 
     def source(self, tensor: int) -> int:
         return self._passed.get(tensor, tensor)

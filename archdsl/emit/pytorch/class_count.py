@@ -31,7 +31,7 @@ def class_count(network: Network) -> ClassCount | None:
     """By trying one class more. None unless that changes the output, and changes nothing in the code but the count."""
     layers = list(layers_of(network.body))
     count = next((layer.arguments[name] for layer in layers for name in layer.takes_classes), None)
-    if count is None:
+    if count is None or network.computes_with_classes:
         return None
     shapes, settings = list(network.shapes), {}
     for layer in layers:

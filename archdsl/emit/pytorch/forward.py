@@ -18,7 +18,7 @@ SHORTEST_LOOP = 4
 # A number, unless it is in a string or a comment, or picks a member or an axis.
 NUMBER = re.compile(
     r"""#.*|"(?:\\.|[^"\\])*"|'(?:\\.|[^'\\])*'|self(?:\[\d+\]|\.\w+)+|shape\[[^]]*\]|for .*:|[^\W\d]\w*"""
-    r"|((?:(?<==)-)?\d+(?:\.\d+)?(?:e-?\d+)?)"
+    r"|((?:(?<==)-)?\d+(?:\.\d+)?(?:e[-+]?\d+)?)"
 )
 
 

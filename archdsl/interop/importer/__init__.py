@@ -9,20 +9,19 @@ import logging
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 
 import torch
 from torch import nn
 
 from ...diagnostics import ArchError
-from .checking import FAILS, Comparison, network_of
+from .checking import Comparison, network_of
 from .classes import with_classes
 from .converting import convert
 from .flow import Flow
 from .models import named_model, network_name
 from .running import Rehearsal, Shapes, rehearse, require_python_modules
 from .simplifying import simplify
-from .sizes import following_sizes, other_sizes
+from .sizes import following_sizes, other_sizes, regroups_positions, with_one_size
 from .tracing import trace
 from .writing import Spec, write
 
@@ -84,7 +83,7 @@ def from_module(model: nn.Module, input: Sequence[int] | Mapping[str, Sequence[i
                 comparison = compared(better)
                 if not any(map(comparison.difference_at, [*others, shapes])):
                     return better.text
-    if any(difference and not difference.startswith(FAILS) for difference in differences):
-        spec = written(replace(flow, has_one_size=True))
+    if any(differences) or (not others and regroups_positions(flow)):
+        spec = written(with_one_size(flow))
         compared(spec)
     return spec.text

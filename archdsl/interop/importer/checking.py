@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from ...comparing import Pass, Results, lasting_difference, outputs_of, results_of
 from ...diagnostics import ArchError, error
 from ...elaborate import Sources, elaborate
+from ...elaborate.sources import MAX_BYTES
 from ...ir import MAIN, Network
 from ...runtime import build
 from .running import Shapes, borrowed, example
@@ -20,7 +21,6 @@ from .running import Shapes, borrowed, example
 TOLERANCE = 1e-3
 # Large gradients show a backward pass that clips them.
 GAIN = 2.0**12
-FAILS = "one of them raises"
 
 
 def network_of(text: str, **parameters: Any) -> Network:
@@ -146,6 +146,9 @@ class Comparison:
     """A spec beside its model. `sides` are its side outputs in the model's order. For `keeps_high`, see `Flow`."""
 
     def __init__(self, text: str, model: nn.Module, sides: Sequence[str], keeps_high: bool) -> None:
+        if len(text.encode()) > MAX_BYTES:
+            message = f"the model's constants would take its spec past the limit of {MAX_BYTES:,} bytes"
+            raise error("import", message, hint="register the largest as persistent buffers, which a checkpoint holds")
         try:
             network = network_of(text)
         except ArchError as problem:
@@ -171,7 +174,7 @@ class Comparison:
             with _FixedDraws(self.keeps_high):
                 return lasting_difference(*self.passes, inputs, TOLERANCE)
         except (RuntimeError, ValueError, IndexError, AssertionError) as problem:
-            return f"{FAILS} {type(problem).__name__}: {problem}"
+            return f"one of them raises {type(problem).__name__}: {problem}"
 
     def difference_at(self, shapes: Shapes) -> str | None:
         """Of the outputs alone."""

@@ -66,7 +66,6 @@ class Flow:
     outputs: list[int] = field(default_factory=list)  # the main one first
     spares: list[Spare] = field(default_factory=list)
     classes: int | None = None
-    has_one_size: bool = False  # at other sizes the items would run, but not as the model does
     keeps_high: bool = False  # random masks keep where a uniform number is high, not low
     stack: tuple[Frame, ...] = ()  # of the op that is being converted
 

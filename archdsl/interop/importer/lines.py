@@ -70,8 +70,7 @@ class Lines:
     def of_network(self, root: Scope) -> list[Line]:
         names = self.flow.inputs if len(self.flow.inputs) > 1 else {"in": 0}
         block, (main, *sides) = _Block(self, {tensor: name for name, tensor in names.items()}, 0), self.flow.outputs
-        lines = [Line("reshape", [Argument("dims", self.flow.dims[0])])] if self.flow.has_one_size else []
-        block.steps(root.path, with_branches(root, self.flow, self.reads), lines, sides)
+        lines = block.steps(root.path, with_branches(root, self.flow, self.reads), [], sides)
         for number, side in enumerate(sides, 1):
             maker = block.makers.get(side, ([], Line("")))[1]
             if not maker.prefix:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ...comparing import outputs_of
 from ...ops import OPS
 from .flow import Flow, Formula, Item
 from .running import Shapes, borrowed, example
@@ -33,7 +34,8 @@ def other_sizes(model: nn.Module, shapes: Shapes) -> list[Shapes]:
                 other[name] = (channels, *(side + (rest if axis else first) for axis, side in enumerate(sides)))
             runs = False
             with suppress(Exception), borrowed(model, False), torch.no_grad():
-                runs = other != shapes and model(*example(model, other, 1)) is not None
+                # A fixed `view(-1, 512)` runs at other sizes too, by making more samples of one.
+                runs = other != shapes and len(next(iter(outputs_of(model(*example(model, other, 1))).values()))) == 1
             if runs:
                 yield other
 
@@ -129,7 +131,7 @@ class _Traces:
             if all(size in (kernel, (kernel,) * len(size)) for size, kernel in zip(sizes, kernels, strict=True)):
                 return replace(item, op=f"global_{item.op}", arguments={"keepdim": True})
         for name in names:
-            # A reshape that doesn't follow fails loudly, which is no reason to tie its block to another.
+            # A reshape that doesn't follow is no reason to tie its block to another.
             for tensor in self.candidates(item, is_local=item.op == "reshape"):
                 if text := _formula(
                     arguments[name], twin.arguments.get(name), self.lengths(tensor), item.op == "reshape"
@@ -137,6 +139,21 @@ class _Traces:
                     arguments[name] = Formula(text, arguments[name], tensor if "{}" in text else None)
                     break
         return replace(item, arguments=arguments)
+
+
+def regroups_positions(flow: Flow) -> bool:
+    """Whether a reshape would take maps of another size for these, if only they had as many values."""
+    return any(item.op == "reshape" and item.output not in flow.fixed for item in flow.items)
+
+
+def with_one_size(flow: Flow) -> Flow:
+    """`flow`, but refusing inputs of any other size."""
+    guarded = Flow(flow.inputs, list(flow.dims))
+    sized = [x for x in flow.inputs.values() if flow.dims[x][1:]]
+    checked = {x: guarded.add("require_size", x, size=flow.dims[x][1:]) for x in sized}
+    items = [*guarded.items, *(replace(item, inputs=[checked.get(x, x) for x in item.inputs]) for item in flow.items)]
+    makers, outputs = {item.output: item for item in items}, [checked.get(y, y) for y in flow.outputs]
+    return replace(flow, dims=guarded.dims, items=items, makers=makers, outputs=outputs)
 
 
 def following_sizes(flow: Flow, other: Flow) -> Flow:

@@ -9,7 +9,7 @@ import torch.fx.config
 from torch import Tensor, nn
 from torch.export import ExportedProgram
 
-from ...diagnostics import error
+from ...diagnostics import error, first_line
 from ...support.garbage import uncollected
 from .running import Rehearsal, Shapes, borrowed, example
 
@@ -72,7 +72,7 @@ def trace(model: nn.Module, shapes: Shapes, rehearsal: Rehearsal) -> Trace:
         try:
             program = _export(model, shapes, attempt)
         except Exception as problem:
-            reason = (str(problem).strip().splitlines() or [type(problem).__name__])[0]
+            reason = first_line(problem)
             continue
         tensors = sum(getattr(spec.arg, "value", True) is not None for spec in program.graph_signature.output_specs)
         if not attempt or tensors >= len(rehearsal.outputs):

@@ -14,7 +14,7 @@ from .values import Stored, literal_of
 
 # A batch norm's other tensors, which come with its running mean.
 STATISTICS = ("running_var", "num_batches_tracked")
-LARGEST_STORED = 60_000  # characters; a larger buffer is left to the checkpoint, as weights are
+LARGEST_STORED = 60_000  # characters; a larger buffer is left to the checkpoint
 
 
 def is_inside(path: str, outer: str) -> bool:
@@ -67,13 +67,15 @@ class Weights:
 
     def source_of(self, stored: Stored) -> tuple[str, dict[str, Any]]:
         """The op that holds a stored tensor, and its arguments."""
-        if not stored.learns and (arguments := _exactly(stored.tensor)):
-            return "constant", {**arguments, "stored": True}
+        if not stored.learns:
+            if arguments := _exactly(stored.tensor):
+                return "constant", {**arguments, "stored": True}
+            return "loaded", {"shape": tuple(stored.tensor.shape)}
         # How it was initialised isn't known, so start it with the mean and spread that its kind has now.
         values = torch.stack(self.kinds[_kind_of(stored.key, stored.tensor)]).detach().float()
         mean, std = (float(f"{value:.2g}") for value in (values.mean(), values.std(correction=0)))
         start = {"init": 0.0 if abs(mean) < std / 2 else mean, "std": std if std > 1e-4 * abs(mean) else 0.0}
-        return "param", {"shape": tuple(stored.tensor.shape), **start, "learn": stored.learns}
+        return "param", {"shape": tuple(stored.tensor.shape), **start}
 
     def owner(self, slots: dict[str, Any]) -> str | None:
         if not slots or not all(isinstance(x, Stored) and x.dims == x.tensor.shape for x in slots.values()):

@@ -32,7 +32,7 @@ SHORT_NAMES = {
     "values": "data",
 }
 TAKEN = {*OPS, *BUILTINS, *KEYWORDS, *TENSOR_FACTS, "input", "same", "margin"}
-ONE_SIZE = "# The model works something out from its input's size that this spec has as a number, so it takes no other."
+ONE_SIZE = "# Some numbers below were worked out from the input's size, so the spec takes no other."
 
 
 class Spec(NamedTuple):
@@ -210,7 +210,8 @@ def write(flow: Flow, rehearsal: Rehearsal, name: str) -> Spec:
     several = "{" + ", ".join(f"{key!r}: {size}" for key, size in sizes.items()) + "}"
     classes = f", classes = {flow.classes}" if flow.classes else ""
     head = f"network {name}(input = {several if len(sizes) > 1 else dims_text(flow.dims[0])}{classes}) {{"
-    parts.append("\n".join([head, *([ONE_SIZE] if flow.has_one_size else []), *_text(lines, 1), "}"]))
+    remarks = [ONE_SIZE] if any(item.op == "require_size" for item in flow.items) else []
+    parts.append("\n".join([head, *remarks, *_text(lines, 1), "}"]))
     tables = "\n".join(f"let {table} = '{packed}'" for packed, table in shared.tables.items())
     functions = SAME if any("[same(" in part for part in parts) else ""
     text = "\n\n".join(filter(None, [tables, functions, *parts])) + "\n"

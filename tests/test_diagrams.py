@@ -15,7 +15,7 @@ from archdsl.elaborate import elaborate
 from archdsl.emit.diagrams import diagram
 from archdsl.emit.diagrams.boxes import boxes_drawing
 from archdsl.emit.diagrams.panels import panels_of
-from archdsl.emit.diagrams.volumes import volumes_drawing
+from archdsl.emit.diagrams.volumes import volumes_drawing, volumes_of
 from archdsl.ir import Group, walk
 
 SVG = "{http://www.w3.org/2000/svg}"
@@ -34,10 +34,12 @@ class Terms:
         return number
 
 
+def is_idle(layer):
+    return layer.op == "identity" or ("drop" in layer.op and layer.arguments.get("p") == 0)
+
+
 def run_network(network, terms):
-    layers, outputs = wired(
-        network, lambda layer: layer.op == "identity" or ("drop" in layer.op and layer.arguments.get("p") == 0)
-    )
+    layers, outputs = wired(network, is_idle)
     known = {tensor: -1 - tensor for tensor in network.inputs.values()}
     for layer, values, sizes in layers:
         known[layer.output] = terms.apply(layer.op, [known[x] for x in values], [known[x] for x in sizes])
@@ -157,6 +159,18 @@ def test_folding_hides_no_edge(net, steps):
     assert_is_legible(boxes_drawing(panels_of(network, None, None)))
 
 
+@pytest.mark.parametrize("name", ["resnet_unet", "googlenet", "deeplab", "vit"])
+@pytest.mark.parametrize("depth", [1, 2, 3])
+def test_no_arrow_crosses_a_label_at_any_depth(name, depth):
+    assert_is_legible(boxes_drawing(panels_of(bundled(name), depth, None)))
+
+
+def test_a_residual_block_runs_straight_with_its_skips_beside_it():
+    drawing = boxes_drawing(panels_of(bundled("vit"), 1, "EncoderLayer"))
+    xs = [node.center.real for node in drawing.nodes if node.name]
+    assert len(xs) == 8 and max(xs) - min(xs) < 1
+
+
 @pytest.mark.parametrize("seed", range(6))
 def test_random_networks_read_back(spec, seed):
     for write in (random_spec, block_spec):
@@ -256,10 +270,24 @@ def test_vgg_as_volumes_has_the_widths_and_sizes_of_its_paper(cli):
         4096,
         1000,
     ]
-    assert [text for text in texts if "×" in text] == [f"{side}×{side}" for side in (224, 112, 56, 28, 14, 7)]
+    sizes = [f"{side}×{side}" for side in (224, 112, 56, 28, 14, 7)]
+    assert [text for text in texts if "×" in text] == [*sizes, "conv 3×3 → relu", "maxpool 2×2"]
     drawing = volumes_drawing(*panels_of(bundled("vgg16"), None, None, unrolls=True))
     maps = [node for node in drawing.nodes if node.name][:-3]
     assert all(a.right < b.left and a.height >= b.height and a.width <= b.width for a, b in pairwise(maps))
+
+
+@pytest.mark.parametrize("name", BUNDLED)
+def test_the_volumes_are_joined_as_their_tensors_are(name):
+    """Several layers may share a volume. Every other edge of values is one arrow."""
+    network = bundled(name)
+    [panel] = panels_of(network, None, None, unrolls=True)
+    of_box, drawing = volumes_of(panel), volumes_drawing(panel)
+    names = {volume: f"volume{index}" for index, volume in enumerate(dict.fromkeys(of_box.values()))}
+    layers, _ = wired(network, is_idle)
+    pairs = {(of_box[panel.makers[x]], of_box[panel.makers[y.output]]) for y, values, _ in layers for x in values}
+    expected = {(names[source], names[target]) for source, target in pairs if source is not target}
+    assert sorted((arrow.tail, arrow.head) for arrow in drawing.arrows) == sorted(expected)
 
 
 def test_a_long_row_of_volumes(cli):

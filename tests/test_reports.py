@@ -3,6 +3,8 @@
 import csv
 import io
 import json
+import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -71,7 +73,7 @@ def test_diff(cli):
         key for key in second if key.endswith("weight") and key in first and first[key].shape == second[key].shape
     ]
     assert [f"{name}.weight" for name in result["loaded"]] == fitting
-    deeper = json.loads(cli("diff", "resnet18", "resnet34", "--json").stdout)["changes"]
+    deeper = json.loads(cli("diff", "resnet20", "resnet56", "--json").stdout)["changes"]
     assert {change["change"] for change in deeper} == {"+"}
     assert "The layers are the same" in cli("diff", "vgg", "vgg16").stdout
 
@@ -144,6 +146,16 @@ def test_columns_are_chosen_in_every_format(cli, net):
     assert " ".join(lines("latex")[1:]) == (
         r"\begin{tabular}{rl} \toprule MACs & Layer \\ \midrule 512 & c \\ \midrule 512 & Total \\ \bottomrule \end{tabular}"
     )
+
+
+def test_latex_compiles(cli, hostile):
+    if not shutil.which("pdflatex") or subprocess.run(["kpsewhich", "booktabs.sty"], capture_output=True).returncode:
+        pytest.skip("needs pdflatex and booktabs")
+    tables = [cli("analyze", spec, "--depth", 1, "--format", "latex").stdout for spec in ("lenet", hostile)]
+    lines = [r"\documentclass{article}", r"\usepackage{booktabs}", r"\begin{document}", *tables, r"\end{document}"]
+    Path("paper.tex").write_text("\n".join(lines), encoding="utf-8")
+    result = subprocess.run(["pdflatex", "-halt-on-error", "paper"], capture_output=True, stdin=subprocess.DEVNULL)
+    assert result.returncode == 0 and Path("paper.pdf").is_file(), result.stdout[-1000:]
 
 
 def test_the_manual_defines_every_column():

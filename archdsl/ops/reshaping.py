@@ -176,6 +176,9 @@ class Select(View, name="select"):
     def expression(self, *inputs: str) -> str:
         return f"{inputs[0]}[{':, ' * (self.axis + 1)}{length_code(self.index, inputs)}]"
 
+    def caption(self) -> str:
+        return f"select {self.index}"
+
 
 Bound = Annotated[int | None, Rule("a whole number", lambda v: v is None or type(v) is int)]
 

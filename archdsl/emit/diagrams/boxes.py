@@ -1,14 +1,15 @@
 """The diagram of boxes and arrows. Graphviz lays out each panel alone, and the panels are then packed."""
 
 import json
+from collections import Counter
 from itertools import count, pairwise
 from textwrap import wrap
 
 from graphviz import Digraph
 
-from .drawing import EDGE, INCH, NODE, Arrow, Drawing, Node, Point, graph_of, html, text_node, text_width
+from .drawing import EDGE, INCH, NODE, Arrow, Drawing, Node, Point, cell, graph_of, html, text_node, text_width
 from .folding import CLOSED, END, Box, Frame, Item, boxes_in
-from .labels import Obstacles, along, beside
+from .labels import CLEARANCE, Obstacles, along, beside
 from .packing import packed
 from .panels import Edge, Panel, skips_of
 from .wiring import FILLS, WHITE
@@ -21,7 +22,7 @@ GREY = "#444444"
 
 def dot_source(panels: list[Panel], direction: str | None = None) -> str:
     """The panels with no positions, for editing and for other tools."""
-    writer = _Writer(direction or "down", leaves_titles=False)
+    writer = _Writer(direction or "down", keeps_room=False)
     for panel in panels:
         with writer.graph.subgraph(name=f"cluster_{next(writer.numbers)}") as cluster:
             lines = [f"<b>{html(panel.title)}</b>", *(html(remark, 9, GREY) for remark in panel.remarks)]
@@ -75,11 +76,20 @@ def _frame_title(frame: Frame) -> str:
     return f"{frame.title} ×{frame.times}".strip() if frame.times > 1 else frame.title
 
 
-class _Writer:
-    """Writes items as DOT. If it `leaves_titles`, frames only keep room for theirs."""
+def _trunk(edges: list[Edge]) -> set[Edge]:
+    """The edges to keep straight: into a box with one input, or whose others are skips and parameters."""
+    readers = Counter(edge.source for edge in edges)
+    own = [edge for edge in edges if readers[edge.source] == 1 and (edge.source.reads or edge.source.family == END)]
+    rivals = Counter(edge.target for edge in own)
+    only = {edge for edge in edges if len(edge.target.reads) == 1}
+    return only | {edge for edge in own if rivals[edge.target] == 1}
 
-    def __init__(self, direction: str, leaves_titles: bool, names: dict[Box, str] | None = None) -> None:
-        self.leaves_titles, self.is_upright = leaves_titles, direction in ("down", "up")
+
+class _Writer:
+    """Writes items as DOT. If it `keeps_room`, the text of frames and arrows is a blank, to be filled in later."""
+
+    def __init__(self, direction: str, keeps_room: bool, names: dict[Box, str] | None = None) -> None:
+        self.keeps_room, self.is_upright = keeps_room, direction in ("down", "up")
         self.names, self.numbers = names or {}, count()
         self.frames: dict[str, Frame] = {}
         self.edges: list[Edge] = []
@@ -92,10 +102,13 @@ class _Writer:
         edges = [edge for edge in panel.edges if edge.source in boxes and edge.target in boxes]
         # Graphviz doubles its ranks when an edge has a label, so with none the arrows would be stubs.
         length = "1" if any(edge.label for edge in edges) else "2"
+        trunk = _trunk(edges)
         for edge in edges:
-            is_next = edge.target.reads[0].tensor == edge.tensor and len(edge.target.reads) == 1
-            layout = {"id": f"edge{len(self.edges)}", "weight": "4" if is_next else "1", "minlen": length}
+            layout = {"id": f"edge{len(self.edges)}", "weight": "4" if edge in trunk else "1", "minlen": length}
             label = f"<  {html(edge.label)}  >" if edge.label else None
+            if edge.label and self.keeps_room:
+                text = _edge_label(edge, 0)
+                label = f"<{cell(text.width + 2 * CLEARANCE + 2, text.height)}>"
             self.graph.edge(self.names[edge.source], self.names[edge.target], label, **_edge_look(edge), **layout)
             self.edges.append(edge)
         for box in boxes:  # a parameter goes below what came before it, or its frame would start too early
@@ -110,9 +123,9 @@ class _Writer:
                 continue
             self.frames[name := f"cluster_{next(self.numbers)}"] = item
             label = html(_frame_title(item), TITLE_SIZE)
-            if self.leaves_titles:  # wide enough for the title to fit on one side of an arrow
+            if self.keeps_room:  # wide enough for the title to fit on one side of an arrow
                 width = (2 if self.is_upright else 1) * (text_width(_frame_title(item), TITLE_SIZE) + 6)
-                label = f'<table border="0" cellspacing="0"><tr><td width="{width:.0f}" height="9"></td></tr></table>'
+                label = cell(width, 9)
             with graph.subgraph(name=name) as cluster:
                 cluster.attr(label=f"<{label}>", labeljust="l", **_frame_look(item))
                 self._items(cluster, item.items)
@@ -123,7 +136,7 @@ def _point(text: str) -> Point:
 
 
 def _laid_out(panel: Panel, items: list[Item], direction: str, names: dict[Box, str]) -> Drawing:
-    writer = _Writer(direction, leaves_titles=True, names=names)
+    writer = _Writer(direction, keeps_room=True, names=names)
     writer.write(writer.graph, panel, items)
     layout = json.loads(graph_of(writer.graph.source).draw(format="json0", prog="dot"))
     objects, drawing = {each["name"]: each for each in layout["objects"]}, Drawing()
@@ -143,6 +156,7 @@ def _laid_out(panel: Panel, items: list[Item], direction: str, names: dict[Box, 
         title = text_node(_frame_title(frame), 0, TITLE_SIZE, is_bold=not frame.title)
         title.center = Point(left + 5 + title.width / 2, _point(objects[name]["lp"]).imag)
         drawing.nodes += [outline, obstacles.place(title, along(outline, title))]
+        obstacles.add_outline(outline)
     for index, (edge, arrow) in enumerate(zip(writer.edges, drawing.arrows, strict=True)):
         if edge.label:
             label = _edge_label(edge, _point(paths[f"edge{index}"]["lp"]))

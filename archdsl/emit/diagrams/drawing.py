@@ -18,6 +18,7 @@ Point = complex  # x + y * 1j, so that points add and scale
 FONT = "Arial,Helvetica,sans-serif"  # Graphviz would measure plain Helvetica with a wider font than browsers show
 NODE = {"fontname": FONT, "fontsize": "11", "shape": "box", "height": "0.28", "margin": "0.12,0.04"}
 EDGE = {"fontname": FONT, "fontsize": "9", "fontcolor": "#555555", "arrowsize": "0.55"}
+NARROW = " .,:;()Ifijlt"
 ARROWHEAD = 6
 INCH = 72
 MARGIN = 8
@@ -31,9 +32,16 @@ def html(text: str, size: float | None = None, color: str = "#000000") -> str:
     return f'<font point-size="{size}" color="{color}">{escaped}</font>' if size else escaped
 
 
+def cell(width: float, height: float, content: str = "") -> str:
+    """Markup that takes this much room, with `content` at its left."""
+    inner = f'<td width="{width:.0f}" height="{height:.0f}" align="left">{content}</td>'
+    return f'<table border="0" cellspacing="0"><tr>{inner}</tr></table>'
+
+
 def text_width(text: str, size: float) -> float:
     """Generous, since the font is whatever the machine has."""
-    return 0.64 * size * cell_len(text)
+    narrow = sum(letter in NARROW for letter in text)
+    return size * (0.64 * (cell_len(text) - narrow) + 0.36 * narrow)
 
 
 @dataclass

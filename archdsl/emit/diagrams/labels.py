@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from itertools import chain, tee
 
 from .drawing import Arrow, Drawing, Node, Point
 
@@ -21,6 +22,7 @@ class Obstacles:
     def __init__(self, drawing: Drawing) -> None:
         self.points: dict[tuple[int, int], list[Point]] = defaultdict(list)
         self.nodes: dict[tuple[int, int], list[Node]] = defaultdict(list)
+        self.outlines: dict[tuple[int, int], list[Node]] = defaultdict(list)
         for point in (point for arrow in drawing.arrows for point in arrow.points()):
             self.points[int(point.real // CELL), int(point.imag // CELL)].append(point)
         for node in drawing.nodes:
@@ -31,6 +33,15 @@ class Obstacles:
         for cell in _cells(node):
             self.nodes[cell].append(node)
 
+    def add_outline(self, frame: Node) -> None:
+        for cell in _cells(frame):
+            self.outlines[cell].append(frame)
+
+    def _straddles(self, text: Node) -> bool:
+        corners = Point(text.left, text.bottom), Point(text.right, text.top)
+        frames = (frame for cell in _cells(text) for frame in self.outlines[cell])
+        return any(frame.overlaps(text) and not all(map(frame.holds, corners)) for frame in frames)
+
     def _blocks(self, text: Node) -> bool:
         room = replace(text, width=text.width + 2 * CLEARANCE, height=text.height + CLEARANCE)
         return any(
@@ -39,10 +50,10 @@ class Obstacles:
         )
 
     def place(self, text: Node, others: Iterable[Point]) -> Node:
-        """`text` where it is if that is clear, or else at the first of the other places that is."""
-        if self._blocks(text):
-            moved = (replace(text, center=center) for center in others)
-            text = next((each for each in moved if not self._blocks(each)), text)
+        """`text` at the first clear place, starting with its own. It lies across a frame's outline only if it must."""
+        places = chain([text], (replace(text, center=center) for center in others))
+        clear, again = tee(place for place in places if not self._blocks(place))
+        text = next(chain((place for place in clear if not self._straddles(place)), again), text)
         self._add(text)
         return text
 
@@ -56,6 +67,8 @@ def beside(arrow: Arrow, text: Node) -> Iterator[Point]:
 
 
 def along(outline: Node, text: Node) -> Iterator[Point]:
-    """Places for `text` at its height within a frame."""
-    for step in range(0, int(outline.width - text.width - 8), 3):
-        yield Point(outline.right - 4 - text.width / 2 - step, text.center.imag)
+    """Places for a frame's title within it: at its present height, and then along the bottom."""
+    left = outline.left + 5 + text.width / 2
+    xs = [left + step for step in range(0, int(outline.width - text.width - 8), 3)]
+    yield from (Point(x, text.center.imag) for x in reversed(xs))
+    yield from (Point(x, outline.bottom + 2 + text.height / 2) for x in xs)

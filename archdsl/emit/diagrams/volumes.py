@@ -6,7 +6,9 @@ from itertools import chain, count, groupby
 from math import prod
 
 from ...ir import Shape, dims_text
-from .drawing import Arrow, Drawing, Node, Point, text_node, text_width
+from ...ops.convolution import Convolution
+from ...ops.pooling import Pool
+from .drawing import Arrow, Drawing, Node, Point, cell, html, text_node, text_width
 from .folding import CLOSED, END, Box, boxes_in
 from .panels import Panel, skips_of
 from .wiring import FILLS, WHITE
@@ -60,7 +62,10 @@ class Volume:
 
 def volumes_drawing(panel: Panel) -> Drawing:
     """`panel` must be unrolled. A U's volumes step down with their size."""
-    volumes, links = _volumes(panel)
+    of_box = volumes_of(panel)
+    volumes = list(dict.fromkeys(of_box.values()))
+    ends = ((of_box[edge.source], of_box[edge.target]) for edge in panel.edges if not edge.only_size)
+    links = [(source, target) for source, target in dict.fromkeys(ends) if source is not target]
     _measure(volumes)
     if skips_of(panel):
         _step_down(volumes)
@@ -92,7 +97,8 @@ def volumes_drawing(panel: Panel) -> Drawing:
     return drawing
 
 
-def _volumes(panel: Panel) -> tuple[list[Volume], list[tuple[Volume, Volume]]]:
+def volumes_of(panel: Panel) -> dict[Box, Volume]:
+    """The volume that shows each box's output."""
     shapes, of_box = panel.wiring.network.shapes, dict[Box, Volume]()
     inputs = {box: tensor for tensor, box in panel.makers.items() if box.family == END}
     for box in boxes_in(panel.items):
@@ -110,10 +116,18 @@ def _volumes(panel: Panel) -> tuple[list[Volume], list[tuple[Volume, Volume]]]:
             if is_same and (box.family in MINOR or (box.layers[0].op == "upsample" and not box.group)):
                 of_box[box] = of_box[panel.makers[sources[0]]]
             else:
-                kind = box.title.split(" (")[0] if box.family == CLOSED else box.layers[0].op
-                of_box[box] = Volume(kind, box.family, shape)
-    links = ((of_box[edge.source], of_box[edge.target]) for edge in panel.edges if not edge.only_size)
-    return list(dict.fromkeys(of_box.values())), [link for link in dict.fromkeys(links) if link[0] is not link[1]]
+                of_box[box] = Volume(_kind(box, panel), box.family, shape)
+    return of_box
+
+
+def _kind(box: Box, panel: Panel) -> str:
+    """What made a volume, such as `conv 3×3 → relu`. Its width is written below it."""
+    if box.family == CLOSED:
+        return box.title.split(" (")[0]
+    first, *others = box.layers
+    op = panel.wiring.ops[first.output]
+    name = f"{op.name} {dims_text(op.kernel, '×')}" if isinstance(op, Convolution | Pool) else op.name
+    return " → ".join([name, *(layer.op for layer in others)]) if box.family in ("convolution", "linear") else name
 
 
 def _measure(volumes: list[Volume]) -> None:
@@ -205,5 +219,7 @@ def _explain(drawing: Drawing, title: str, fills: dict[str, str]) -> None:
         if at.real > bounds.left and at.real + 20 + width > bounds.right:
             at = Point(bounds.left, at.imag - 18)
         _paint(drawing, at, 10, 9, SLANT * 10, fill)
-        drawing.nodes.append(text_node(kind, at + 16 + width / 2, 9))
+        entry = text_node(kind, at + 18 + width / 2, 9)
+        entry.look["label"] = f"<{cell(width, entry.height, html(kind, 9))}>"
+        drawing.nodes.append(entry)
         at += width + 32

@@ -9,6 +9,7 @@ from archdsl.elaborate import Expression, Sources, elaborate
 from archdsl.elaborate.labels import PRIVATE_TO_TORCH, TAKEN_BY_TORCH
 from archdsl.ir import layers_of
 from archdsl.ir.recipe import Flip, Sgd, Steps, Translate
+from archdsl.ops import OPS, Call, Op
 
 
 def weight_names(path, **parameters):
@@ -90,6 +91,35 @@ def test_the_user_wins_over_the_data_and_the_data_over_the_spec():
     implied = {"input": (3, 32, 32), "classes": 10}
     network = elaborate("vgg16", {"classes": 7}, implied=implied).network
     assert (network.input_shape.dims, network.output_shape.dims) == ((3, 32, 32), (7,))
+
+
+def test_a_specs_own_names_may_be_those_of_recipe_parts(net):
+    names = "let mae = 0.1\nlet steps = 3\nlet flip = false\nlet cutout = 4\nlet sgd(x) = 2 * x"
+    settings = [
+        "optimizer = sgd(lr = mae)",
+        "epochs = steps",
+        "schedule = steps(at = [steps - 1])",
+        "augment = ([flip] if flip else []) + [cutout(cutout)]",
+    ]
+    path = net("relu", before="\n".join([names, "train Net {", *settings, "}"]))
+    recipe = elaborate(path).recipe
+    assert (recipe.optimizer, recipe.epochs, recipe.schedule) == (Sgd(lr=0.1), 3, Steps(at=(2,)))
+    assert [(each.kind, each.size) for each in recipe.augment] == [("cutout", 4)]
+    recipe = elaborate(path, {"train.augment": "[flip]", "train.optimizer.lr": "sgd(mae)"}).recipe
+    assert (recipe.augment, recipe.optimizer.lr) == ((Flip(),), 0.2)
+
+
+def test_a_users_op_keeps_a_name_that_was_free_when_it_was_written(net, monkeypatch):
+    monkeypatch.setitem(OPS, "roll", OPS["roll"])  # to be put back
+
+    class Roll(Op, name="roll"):
+        def module(self):
+            return Call("nn.Tanh")
+
+    x = torch.randn(2, 4, 8, 8)
+    assert archdsl.load(net("roll"))(x).equal(x.tanh())
+    with pytest.raises(ValueError, match="already has an op called 'conv'"):
+        type("Conv", (Op,), {}, name="conv")
 
 
 def test_recipes_are_inherited_and_refined():

@@ -11,6 +11,7 @@ from ..ir.lengths import has_classes
 from ..ir.recipe import PARTS
 from ..ops import OPS, load_plugins
 from ..ops.arguments import Wholes
+from ..ops.base import REPLACEABLE
 from ..ops.initialization import SCHEMES
 from ..syntax import Node, parse_expression, string_value
 from .budget import Budget
@@ -163,7 +164,7 @@ class Evaluator:
             return self._tensor_fact(name, scope)
         if name in BUILTINS:
             return BUILTINS[name]
-        if name not in OPS:
+        if name not in OPS or name in REPLACEABLE:
             load_plugins()
         if name in OPS:
             return OPS[name]
@@ -174,6 +175,9 @@ class Evaluator:
         is_text = name in (*SCHEMES, "same", "valid", "causal", "M")
         hint = f"a string needs quotes: '{name}'" if is_text else spelling_of(name) or suggest(name, choices)
         raise error("unknown-name", f"{name!r} is not defined", hint=hint)
+
+    def _recipe_part(self, node: Node, scope: Scope) -> Any:
+        return PARTS[node.children[0]]
 
     def _tensor_fact(self, name: str, scope: Scope) -> Any:
         if not self.tensor:

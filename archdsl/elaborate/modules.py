@@ -4,11 +4,10 @@ from dataclasses import replace
 from typing import Any
 
 from ..diagnostics import ArchError, Source, error, suggest
-from ..ir.recipe import PARTS
 from ..syntax import Node, parse_file, string_value
 from .expressions import Evaluator
 from .findings import Findings
-from .recipes import listing_choices
+from .recipes import listing_choices, naming_parts, with_parts
 from .sources import Sources
 from .values import BROKEN, Argument, Definition, Partial, Scope, is_step, show
 
@@ -112,7 +111,7 @@ class Modules:
                 if field in settings:
                     raise error("duplicate", f"{field} is set twice", scope.span(field))
                 with listing_choices(field):
-                    value = self.evaluator.evaluate(expression, scope.child(PARTS))
+                    value = self.evaluator.evaluate(naming_parts(expression, field), with_parts(scope))
                 settings[str(field)] = Argument(value, scope.span(entry))
 
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from ..diagnostics import ArchError, Diagnostic, Source, Span, error, suggest
 from ..ir import Network, Shape
-from ..ir.recipe import PARTS, TEXT_SETTINGS, Recipe
+from ..ir.recipe import TEXT_SETTINGS, Recipe
 from ..ops.code import HELPERS, RESERVED, is_plain_name
 from ..support.garbage import uncollected
 from ..syntax import parse_expression
@@ -17,7 +17,7 @@ from .findings import MAX_DIAGNOSTICS, Findings
 from .inputs import inputs_of, misordered, smallest_input
 from .modules import Modules
 from .names import undefined_names
-from .recipes import listing_choices, make_part, setting_called, unknown_labels, with_setting
+from .recipes import listing_choices, make_part, naming_parts, setting_called, unknown_labels, with_parts, with_setting
 from .sources import BUNDLED, Sources
 from .steps import Builder
 from .values import BROKEN, AlreadyReportedError, Argument, Definition, Scope, match_arguments
@@ -124,7 +124,7 @@ class _Elaboration:
 
         recipe = None
         with self.findings.collecting():
-            recipe = self._recipe(definition, data, overrides, scope.child(PARTS))
+            recipe = self._recipe(definition, data, overrides, with_parts(scope))
         given = {
             name: self._override(name, value, scope, _wants_text(definition, name))
             for name, value in overrides.items()
@@ -227,7 +227,10 @@ class _Elaboration:
             is_expression, value = value.lower() == "none" and not name.startswith(RECIPE_PREFIX), str(value)
         source = Source(f"<{name}>", str(value) if is_expression else repr(_from_python(value)))
         self.overrides[name] = Expression(source.text)
-        value = self.evaluator.evaluate(parse_expression(source), Scope(source, scope))
+        node = parse_expression(source)
+        if name.startswith(RECIPE_PREFIX):
+            node = naming_parts(node, name.removeprefix(RECIPE_PREFIX))
+        value = self.evaluator.evaluate(node, Scope(source, scope))
         return Argument(value, Span(source, 0, len(source.text)))
 
 

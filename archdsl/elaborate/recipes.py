@@ -11,12 +11,22 @@ from ..ir import Network, layers_of
 from ..ir.frozen import Frozen
 from ..ir.recipe import PARTS, Recipe
 from ..ops import op_of
+from ..syntax import Node
 from .habits import SETTINGS, spelling_of
-from .values import Argument, match_arguments, show
+from .values import Argument, Scope, match_arguments, show
 
 Part = TypeVar("Part", bound=Frozen)
 # The settings that list labels, or have them as their keys.
 TAKE_LABELS = ("freeze", "lr_scale", "pretrained")
+
+
+# For these rules of the grammar, the children whose values end up in the result, or are called to give it.
+RESULTS = {
+    **dict.fromkeys(("sequence", "dictionary", "sum", "product", "conjunction", "disjunction"), slice(None)),
+    **dict.fromkeys(("call", "index", "list_comprehension", "dict_comprehension"), slice(1)),
+    "conditional": slice(0, None, 2),
+    "entry": slice(1, None),
+}
 
 
 def _fields(kind: type[Frozen]) -> list[str]:
@@ -45,8 +55,27 @@ def make_part(kind: type[Part], positional: Sequence[Argument], keywords: Mappin
 
 
 def _choices(field: str) -> list[str]:
-    declared = str(Recipe.model_fields[field].annotation)
+    declared = str(Recipe.model_fields[field].annotation) if field in Recipe.model_fields else ""
     return [name for name, part in PARTS.items() if f"recipe.{part.__name__}" in declared]
+
+
+def with_parts(scope: Scope) -> Scope:
+    """A scope for recipes. It gains the parts whose names the spec doesn't use itself."""
+    taken = {name for outer in scope.outwards() for name in PARTS.keys() & outer.names.keys()}
+    return scope.child({name: part for name, part in PARTS.items() if name not in taken})
+
+
+def naming_parts(node: Node, field: str) -> Node:
+    """Where only a part can be meant, its name means it, whatever else the spec has called so."""
+    if node.data == "name" and node.children[0] in PARTS and node.children[0] in _choices(field):
+        return Node("recipe_part", node.children, node.meta)
+    if node.data not in RESULTS:
+        return node
+    children, results = list(node.children), RESULTS[node.data]
+    children[results] = [
+        naming_parts(child, field) if isinstance(child, Node) else child for child in children[results]
+    ]
+    return Node(node.data, children, node.meta)
 
 
 @contextmanager
@@ -55,7 +84,7 @@ def listing_choices(field: str) -> Iterator[None]:
     try:
         yield
     except ArchError as problem:
-        choices = _choices(field) if field in Recipe.model_fields else []
+        choices = _choices(field)
 
         def hinted(found: Diagnostic) -> Diagnostic:
             name = found.span.text if found.span and found.code == "unknown-name" and choices else None

@@ -11,6 +11,12 @@ from .code import Call
 
 OPS: dict[str, type["Op"]] = {}
 PLUGINS = "archdsl.ops"
+# These names were free in 0.1.0, so a stored run may mean its owner's op by one. That op replaces ours.
+REPLACEABLE = frozenset(
+    """alias clamp constant conv_with cos detach einsum erf expand linear_with loaded minimum noise power randn
+    relative_positions require_size roll sin take unused unwindows vector_norm where window_mask
+    windows""".split()  # noqa: SIM905
+)
 
 
 class Window(NamedTuple):
@@ -69,7 +75,7 @@ class Op:
 
     def __init_subclass__(cls, name: str | None = None) -> None:
         if name:
-            if name in OPS and OPS[name].__module__.startswith(__package__):
+            if name in OPS and name not in REPLACEABLE and OPS[name].__module__.startswith(__package__):
                 raise ValueError(f"archdsl already has an op called {name!r}")
             cls.name = name
             OPS[name] = cls
@@ -144,7 +150,7 @@ class MergeOp(Op):
 
 @cache
 def load_plugins() -> None:
-    """Import the ops that other packages offer. The search is slow, so it waits for a name that isn't known."""
+    """Import the ops that other packages offer. The search is slow, so it waits for a name that may be theirs."""
     from importlib.metadata import entry_points
 
     for entry in entry_points(group=PLUGINS):

@@ -34,8 +34,9 @@ def other_sizes(model: nn.Module, shapes: Shapes) -> list[Shapes]:
                 other[name] = (channels, *(side + (rest if axis else first) for axis, side in enumerate(sides)))
             runs = False
             with suppress(Exception), borrowed(model, False), torch.no_grad():
+                outputs = outputs_of(model(*example(model, other, 1))).values() if other != shapes else ()
                 # A fixed `view(-1, 512)` runs at other sizes too, by making more samples of one.
-                runs = other != shapes and len(next(iter(outputs_of(model(*example(model, other, 1))).values()))) == 1
+                runs = any(y is not None and len(y) == 1 for y in outputs)
             if runs:
                 yield other
 

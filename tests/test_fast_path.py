@@ -13,8 +13,10 @@ from torch.utils.checkpoint import checkpoint
 
 import archdsl
 from archdsl.fastpath import disagreement, fast_path_of, tuning
+from archdsl.fastpath.cpu import layers
 from archdsl.fastpath.cpu.regions import Region
 from archdsl.fastpath.explanation import latest_plans
+from archdsl.kernels.cpu import depthwise_block, ports
 
 SMALL_EXPNET = {"input": (3, 16, 16), "depth": 0.25, "growth": 12}
 SMALL_VGG = {"input": (3, 8, 8), "config": [20, "M", 70, 70, "M", 33, "M", 18], "hidden": 80, "classes": 5}
@@ -386,3 +388,51 @@ def test_inputs_that_were_one_tensor_at_first_may_be_two_later(spec, always_fast
     a, b = torch.randn(2, 2, 3, 4, 4)
     for inputs in ((a, a), (a, b)):
         assert gap([fast(*inputs)], [plain(*inputs)]) < 1e-5
+
+
+BLOCKS = """
+let norm = batchnorm
+block Wide(width, size = 3, stride = 1, dilation = 1) {
+    conv(width, 1) -> norm -> relu6
+    conv(width, size, stride, padding = dilation * (size // 2), dilation = dilation, groups = width)
+    norm -> relu6
+}
+network Blocks(input = 4x19x17) {
+    conv(22, 3, padding = 1) -> norm -> relu6
+    add [identity, Wide(70) -> conv(22, 1) -> norm]
+    Wide(36, size = 5, stride = 2) -> conv(10, 1) -> norm
+    # A gate keeps the projection out, and a second reader the expansion.
+    Wide(36, dilation = 2) -> mul [identity, global_avgpool(keepdim = true) -> sigmoid] -> conv(10, 1) -> norm
+    wide: { conv(18, 1) -> norm -> relu6 }
+    conv(18, 3, padding = 1, groups = 18) -> norm -> relu6 -> conv(18, 1) -> norm
+    add [identity, @wide]
+}
+"""
+
+
+@pytest.mark.parametrize(("precision", "threads"), [("float32", 1), ("float32", 5), ("bf16", 2)])
+def test_depthwise_blocks_never_make_their_wide_maps(spec, always_fast, monkeypatch, precision, threads):
+    for name in ("LEAST_BYTES", "LEAST_WIDTH"):
+        monkeypatch.setattr(depthwise_block, name, 0)
+    monkeypatch.setattr(ports, "WORTH_INLINING", 0)
+    fast, plain = pair(spec(BLOCKS))
+    x, before = torch.randn(3, 4, 19, 17), torch.get_num_threads()
+    served = archdsl.optimize(fast, inference=True, precision=precision)
+    torch.set_num_threads(threads)
+    try:
+        with torch.no_grad():
+            for model in (served, fast.eval()) if precision == "float32" else (served,):
+                assert gap([model(x)], [plain.eval()(x)]) < (1e-5 if precision == "float32" else 2e-2)
+                assert latest_plans(model)[0].algorithms["in a depthwise block"] == 10
+    finally:
+        torch.set_num_threads(before)
+
+
+@pytest.mark.parametrize(("token", "rows"), [(0, 3), (1, 15)])
+def test_the_last_layers_before_a_class_token_skip_the_other_tokens(spec, always_fast, monkeypatch, token, rows):
+    seen, convolve = [], layers.convolve
+    monkeypatch.setattr(layers, "convolve", lambda *given: seen.append(given[1].extents[0].rows) or convolve(*given))
+    body = "add [identity, attention(2)] -> add [identity, layernorm -> linear(24) -> gelu -> linear(8)] -> layernorm"
+    fast, plain = pair(spec(f"network Net(input = 5x8) {{ {body} -> select({token}, axis = 0) }}"))
+    assert_matches_plain(fast, plain, torch.randn(3, 5, 8))
+    assert seen[:4] == [15, 15, rows, rows]

@@ -10,15 +10,16 @@ import torch.nn.functional as F
 from filelock import FileLock
 
 from archdsl.fastpath import tuning
-from archdsl.kernels.cpu import formulas, jit, memory, registry, schemes, target, threads, tiles
+from archdsl.fastpath.cpu.choosing import trial
+from archdsl.kernels.cpu import formulas, jit, memory, ports, registry, schemes, target, threads, tiles
 from archdsl.kernels.cpu.activations import ACTIVATIONS
 from archdsl.kernels.cpu.formulas import Output, Term, View, load
 from archdsl.kernels.cpu.implementations import depthwise
 from archdsl.kernels.cpu.implementations.pytorch import as_weights
 from archdsl.kernels.cpu.matmul import matmul
-from archdsl.kernels.cpu.ports import Formula, plain_sink, plain_source, run_pass
+from archdsl.kernels.cpu.ports import Formula, run_pass
 from archdsl.kernels.cpu.program import Buffer, Extent, Program
-from archdsl.kernels.cpu.registry import Operands, Problem, Sweep
+from archdsl.kernels.cpu.registry import Problem, Sweep
 from archdsl.kernels.cpu.sliding import Columns
 
 TARGETS = [each for each in target.runnable() if each is not target.AVX512 or each is target.runnable()[0]]
@@ -87,14 +88,9 @@ def errors(problem, algorithm):
     dtype, count = torch.bfloat16 if problem.bf16 else torch.float32, torch.Size(problem.weight_shape).numel()
     source, other, out = (torch.randn(problem.extents[side]).to(dtype) for side in (0, 1, 1))
     tensors = [source, torch.randn(1, 1, count), out.fill_(torch.nan), other, torch.full((1, 1, count), torch.nan)]
-    buffers = [Buffer(Extent(*tensor.shape), tensor.dtype, index) for index, tensor in enumerate(tensors)]
-    operands = Operands(plain_source(buffers[0]), buffers[1], plain_sink(buffers[2]) if problem.has_target else None)
-    if problem.has_other:
-        operands = operands._replace(other=plain_source(buffers[3]), gradient=buffers[4])
-    program = Program()
-    algorithm(program, problem, operands)
+    run = trial(problem, algorithm, tensors)
     memory.workspace(2**23)[: 2**23].fill_(255)  # NaN, so that nothing may count on what was there
-    program.finish()[0][1](tensors)
+    run()
     expected = exact(problem, source, as_weights(tensors[1], problem), other)
     pairs = zip((out, as_weights(tensors[4], problem)), expected, (problem.has_target, problem.has_other), strict=True)
     return [float((found - right).norm() / right.norm()) for found, right, wanted in pairs if wanted]
@@ -102,7 +98,8 @@ def errors(problem, algorithm):
 
 @pytest.mark.parametrize("name", PROBLEMS)
 @pytest.mark.parametrize("cpu", TARGETS, ids=lambda each: each.name)
-def test_every_candidate_conforms(cpu, name):
+def test_every_candidate_conforms(cpu, name, monkeypatch):
+    monkeypatch.setattr(ports, "WORTH_INLINING", 0)
     chance = random.Random(name)
     with target.targeting(cpu):
         for transposed, has_target, has_other in PASSES:
@@ -172,7 +169,7 @@ def test_kernels_for_aarch64_are_vectorised():
             "matmul": matmul.assembly(bf16=False),
             "winograd": tiles.spread_inputs.assembly(scheme=schemes.WINOGRAD_4),
             "depthwise": depthwise._line.assembly(columns=Columns(3, 1, 1, 8, True), has_target=True, has_other=True),
-            "formula": formulas._formula.assembly(steps=steps, ends=(("block", 4, None),)),
+            "formula": formulas._formula.assembly(form=formulas.Form(steps, (("block", 4, None),))),
         }
     for name, assembly in routines.items():
         working = [loop for loop in innermost_loops(assembly) if re.search(r"\tf(ml[as]|mul|add|madd)\t", loop)]

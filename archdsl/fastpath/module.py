@@ -145,6 +145,11 @@ class FastPath:
         self.has_applied = runner.is_faster(operands, inputs[0].device, runner.key(operands, inputs[0].device))
         return self.has_applied
 
+    def is_nearly_whole(self) -> bool:
+        """Whether its plans so far leave next to nothing to PyTorch."""
+        plans = [plan for runner in self.runners for plan in runner.plans.values()]
+        return self.enabled and bool(plans) and all(plan and plan.is_surely_faster for plan in plans)
+
     def is_in_use(self) -> bool:
         return self.enabled and (self.has_applied or any(any(runner.plans.values()) for runner in self.runners))
 

@@ -126,10 +126,54 @@ def inline_merges(graph: fx.Graph) -> None:
             replace_by(node, function, *node.args)
 
 
+def _token_operands(node: fx.Node) -> list[fx.Node] | None:
+    """If a node treats each token of (images, tokens, channels) on its own: its operands that have tokens."""
+    if node.meta.get(PINNED) or not node.args or len(node.meta.get(SHAPE, ())) != 3:
+        return None
+    if node.target in (operator.add, operator.mul):
+        ranks = {x: len(x.meta[SHAPE]) if SHAPE in x.meta else None for x in node.all_input_nodes}
+        return [x for x, rank in ranks.items() if rank == 3] if set(ranks.values()) <= {0, 1, 3} else None
+    if node.target is F.layer_norm:
+        shape = argument(node, 1, "normalized_shape")
+        is_by_token = isinstance(shape, tuple | list) and len(shape) == 1
+    elif node.target is F.dropout:
+        is_by_token = argument(node, 1, "p") == 0 or argument(node, 2, "training") is False
+    elif node.target is F.linear:
+        is_by_token = len(argument(node, 1, "weight").meta.get(SHAPE, ())) == 2
+    else:
+        is_by_token = node.target in (F.gelu, F.relu, F.silu)
+    return [node.args[0]] if is_by_token and isinstance(node.args[0], fx.Node) else None
+
+
+def pick_token_first(graph: fx.Graph) -> None:
+    """Where only the first token is kept, as a class token is, the layers before that may skip the others."""
+    for pick in graph.find_nodes(op="call_function", target=operator.getitem):
+        tokens, index = pick.args
+        if index != (slice(None), 0) or type(index[1]) is not int or pick.meta.get(PINNED):
+            continue
+        # Each node that reads the picked token alone, with its operands that may have the others too.
+        narrowed: dict[fx.Node, Any] = {pick: [tokens]}
+        for node in reversed(graph.nodes):
+            is_wanted = node.users and all(node in narrowed.get(user, ()) for user in node.users)
+            if is_wanted and (operands := _token_operands(node)):
+                narrowed[node] = operands
+        del narrowed[pick]
+        if not any(node.target is F.linear for node in narrowed):
+            continue
+        for node, operands in narrowed.items():
+            for x in (x for x in operands if x not in narrowed):
+                with graph.inserting_before(node):
+                    node.replace_input_with(x, graph.call_function(operator.getitem, (x, index)))
+            node.meta[SHAPE] = node.meta[SHAPE][::2]
+        pick.replace_all_uses_with(tokens)
+        graph.erase_node(pick)
+
+
 PASSES: list[Callable[[fx.Graph], None]] = [
     open_attention,
     open_stacks,
     inline_merges,
     pool_before_convolution,
     fold_padding,
+    pick_token_first,
 ]

@@ -74,6 +74,8 @@ class Ladder:
         if distributed.size > 1:  # a process that took a step again would leave the others waiting
             del self.rungs[1:]
         self.may_compile = optimize and distributed.size == 1 and compiles_correctly(models[0], self.device)
+        if path and path.is_nearly_whole():  # torch.compile has lost to every such plan that we have timed
+            self.may_compile = False
         self.graph: CudaGraph | None = None
 
     def __enter__(self) -> "Ladder":
@@ -137,12 +139,13 @@ class Ladder:
                     self.rungs = [rung for rung in self.rungs if not rung.captures]
                 manner = " and no graph" if failed.captures and not self.rungs[0].captures else ""
                 warnings.append(f"warning: {failed} failed ({cause(problem)}); going on with {self.rungs[0]}{manner}")
-            self._release()  # here, where the traceback no longer holds the step's tensors
+            self.release()  # here, where the traceback no longer holds the step's tensors
         for warning in warnings:
             self.say(warning)
         return result
 
-    def _release(self) -> None:
+    def release(self) -> None:
+        """Drop the graph, so that the next step is captured anew."""
         self.graph = None
         gc.collect()
         if self.device.type == "cuda":
@@ -207,7 +210,7 @@ class Ladder:
 
     def _seconds(self, rung: Rung, batch: Sequence[Any]) -> float:
         """The time of a step on `rung`, run as training would run it, and undone."""
-        self._release()
+        self.release()
         self._use(rung.kernels)
         step = self._checked_graph(rung.kernels, batch).replay if rung.captures else self._whole_step
         start = Backup(self.work.state, self.device, to_host=True)

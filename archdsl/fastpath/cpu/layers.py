@@ -1,6 +1,5 @@
 """Puts kernels on the tape, each with the kernel of its backward pass."""
 
-from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -27,10 +26,8 @@ def _pass_on(tape: Tape, pieces: Pieces, gradients: Pieces) -> None:
         tape.add_gradient(x, gradient)
 
 
-def convolve(
-    tape: Tape, problem: Problem, x: Pieces, weights: Expression, extent: Extent, tally: Counter[str]
-) -> Expression:
-    """`extent` is the result's, and `tally` counts the algorithms that are chosen."""
+def convolve(tape: Tape, problem: Problem, x: Pieces, weights: Expression, extent: Extent) -> Expression:
+    """`extent` is the result's."""
     values = tape.schedule.store(weights).view.buffer
     dtype = torch.bfloat16 if problem.bf16 else torch.float32
     problem = problem._replace(is_frozen=values.is_constant)
@@ -39,10 +36,11 @@ def convolve(
         def emit(program: Program, maps: list[Maps], sink: Maps, needed: set[Buffer]) -> None:
             own = problem._replace(has_target=bool(sink), has_other=bool(gradient))
             name, algorithm = algorithm_for(own)
-            tally[name] += 1
+            tape.schedule.algorithms[name] += 1
             algorithm(program, own, Operands(maps[0], values, sink or None, maps[1] if gradient else None, gradient))
 
-        return tape.schedule.kernel(emit, sources, results, [values], [gradient] if gradient else [])
+        writes = [gradient] if gradient else []
+        return tape.schedule.kernel(emit, sources, results, [values], writes, None if tape.is_backward else problem)
 
     def backward(dy: Expression) -> None:
         gradient = Buffer(weights.extent) if weights.depends_on else None
@@ -55,7 +53,7 @@ def convolve(
         _pass_on(tape, x if needs_dx else [], dx)
         _pass_on(tape, [weights] if gradient else [], written)
 
-    (y,), _ = kernel(problem, [tape.for_kernel(x)], [(extent, dtype)])
+    (y,), _ = kernel(problem, [tape.for_product(x)], [(extent, dtype)])
     tape.record([y], [*x, weights], backward)
     return y
 

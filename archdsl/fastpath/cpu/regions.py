@@ -54,7 +54,7 @@ class Region:
         self, trace: Trace, nodes: list[fx.Node], live: list[fx.Node], values: Values, pool: memory.Pool
     ) -> None:
         """`nodes` have been lowered into `values`, and later nodes read the `live` ones."""
-        self.nodes, self.live, self.pool, self.algorithms = nodes, live, pool, trace.algorithms
+        self.nodes, self.live, self.pool, self.algorithms = nodes, live, pool, trace.tape.schedule.algorithms
         inside = set(nodes)
         self.reads = list({each: None for node in nodes for each in node.all_input_nodes if each not in inside})
         owners = {id(values[node]): node for node in self.reads}

@@ -7,13 +7,17 @@ if it can, and so needs no pass of its own. At the end, each store that nothing 
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import count
 
 import torch
 
+from ...kernels.cpu import depthwise_block
+from ...kernels.cpu.depthwise_block import Link
 from ...kernels.cpu.formulas import RESULT, Output, Term, View
 from ...kernels.cpu.ports import Formula, Maps, reading, run_pass
 from ...kernels.cpu.program import Buffer, Extent, Program
+from ...kernels.cpu.registry import Operands, Problem
 from .expressions import Expression, Position, Stored, unstored
 
 START: Position = (0,)
@@ -30,6 +34,7 @@ class Stage:
     writes: Sequence[Buffer] = ()
     epilogues: list["Epilogue"] = field(default_factory=list)
     is_constant: bool = False
+    problem: Problem | None = None  # of a forward convolution, which may join its neighbours
 
 
 @dataclass(eq=False)
@@ -74,6 +79,7 @@ class Schedule:
     def __init__(self) -> None:
         self.stages: list[Stage] = []
         self.backward_start: Position | None = None
+        self.algorithms = Counter[str]()  # how many passes of convolutions each has run
         self._clock = count(1)
 
     def begin_backward(self) -> None:
@@ -91,10 +97,11 @@ class Schedule:
         results: Iterable[tuple[Extent, torch.dtype]] = (),
         reads: Sequence[Buffer] = (),
         writes: Sequence[Buffer] = (),
+        problem: Problem | None = None,
     ) -> tuple[list[Expression], list[Expression]]:
         """Add a kernel. Returns the pieces of its result, and what it `writes` without a formula."""
         prologues = [[reading(x.extent, self._term(x, x.extent, {})) for x in pieces] for pieces in sources]
-        stage = Stage((next(self._clock),), emit, prologues, reads, writes)
+        stage = Stage((next(self._clock),), emit, prologues, reads, writes, problem=problem)
         self.stages.append(stage)
         pieces = []
         for extent, dtype in results:
@@ -154,6 +161,7 @@ class Schedule:
 
     def program(self) -> Program:
         needed: set[Buffer] = set()
+        all_readers = Counter[Buffer]()
 
         def is_needed(buffer: Buffer) -> bool:
             return buffer in needed or buffer.tensor is not None
@@ -168,18 +176,55 @@ class Schedule:
             if sink or any(map(is_needed, stage.writes)):
                 loads = [_loads(formula) for maps in (sink, *stage.sources) for formula in maps]
                 readers = Counter([*stage.reads, *(view.buffer for views in loads for view in views)])
+                all_readers.update(readers)
                 needed.update(readers, filter(is_needed, stage.writes))
                 for formula, views in zip(sink, loads, strict=False):
                     _allow_overwriting(formula, [view.buffer for view in views if readers[view.buffer] == 1])
                 live.append((stage, sink))
         program = Program()
-        for stage, sink in reversed(live):
+        for stage, sink in _with_depthwise_blocks(live[::-1], all_readers, self.algorithms):
             is_backward = self.backward_start and stage.position > self.backward_start
             program.phase = program.setup if stage.is_constant else program.backward if is_backward else program.forward
             program.phase.next_stage()
             program.setup.next_stage()
             stage.emit(program, stage.sources, sink, needed)
         return program
+
+
+def _with_depthwise_blocks(
+    live: list[tuple[Stage, Maps]], readers: Counter[Buffer], tally: Counter[str]
+) -> list[tuple[Stage, Maps]]:
+    """A depthwise convolution takes in the 1x1 convolutions beside it, where nothing else reads the maps between."""
+    running = [(stage, sink) for stage, sink in live if not stage.is_constant]
+    links = {
+        index: Link(stage.problem, Operands(stage.sources[0], stage.reads[0], sink))
+        for index, (stage, sink) in enumerate(running)
+        if stage.problem
+    }
+
+    def are_joined(index: int) -> bool:
+        """With the stage after it."""
+        between = index in links and index + 1 in links and depthwise_block.passed_on(links[index], links[index + 1])
+        return bool(between and between.tensor is None and readers[between] == 1)
+
+    kept: dict[int, tuple[Stage, Maps]] = dict(enumerate(running))
+    for index in [index for index, link in links.items() if link.problem.is_depthwise]:
+        expands, projects = are_joined(index - 1), are_joined(index)
+        if expands or projects:
+            first, last = index - expands, index + projects
+            block = links.pop(first) if expands else None, links.pop(index), links.pop(last) if projects else None
+            for output in running[last][1][0].outputs:
+                if output.view:  # the block's input is still being read while its result is written
+                    output.view.buffer.may_replace = []
+            tally["in a depthwise block"] += 1 + last - first
+            for joined in range(first, last):
+                del kept[joined]
+            kept[last] = Stage(running[last][0].position, partial(_depthwise_block, block)), []
+    return [*((stage, sink) for stage, sink in live if stage.is_constant), *kept.values()]
+
+
+def _depthwise_block(links: tuple[Link | None, Link, Link | None], program: Program, *_: object) -> None:
+    depthwise_block.launch(program, *links)
 
 
 def _allow_overwriting(formula: Formula, read_only_here: list[Buffer]) -> None:

@@ -153,6 +153,12 @@ class Tape:
                 self.schedule.store(x)
         return list(pieces)
 
+    def for_product(self, pieces: Sequence[Expression]) -> list[Expression]:
+        """With no backward pass to keep raw results for, a kernel is fastest on maps that need no prologue."""
+        if not self.trains and len(pieces) == 1:
+            self.schedule.store_if_free(pieces[0])
+        return self.for_kernel(pieces)
+
     def total(self, x: Expression, extent: Extent) -> Expression:
         """`x`, summed over each axis that is 1 in `extent`."""
         if x.extent == extent:

@@ -1,6 +1,5 @@
 """Tensors that a region has not computed, with the shapes and strides that the graph's nodes see."""
 
-from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from math import prod
@@ -103,7 +102,6 @@ class Trace:
         self.is_mixed = torch.is_autocast_enabled("cpu")
         self.inputs: dict[tuple[int, Shape, Extent], Input] = {}
         self.written: set[int] = set()  # the ids of the tensors that it updates in place
-        self.algorithms = Counter[str]()
 
     def leaf(self, tensor: Any, order: Sequence[int], extent: Extent) -> Expression:
         is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.is_cpu and tensor.layout is torch.strided

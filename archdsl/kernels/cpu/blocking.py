@@ -2,17 +2,22 @@
 
 from typing import Any, NamedTuple
 
+import torch
+
 from . import prefetch, product, tiles, weights
-from .matmul import matmul
-from .ports import Maps, Port, Ports, pitch_for
-from .product import BAND_TILES, STAGED_AT_ONCE, Cut, Job, Memory, Side
-from .program import Program, Scratch, derived, floats, workers_for
+from .formulas import Compiled, View
+from .matmul import can_finish, finishing_matmul, matmul
+from .ports import Maps, Ports, can_inline, in_memory, pitch_for
+from .product import STAGED_AT_ONCE, Cut, Job, Memory, Packing, Side
+from .program import Buffer, Program, Scratch, Within, derived, floats, workers_for
 from .registry import Operands, Problem
 from .scalars import parts
 from .schemes import Scheme
 from .target import current, in_vectors
 from .tiles import Tiling
 from .weights import Layout
+
+BAND_TILES = 8
 
 
 class Blocking(NamedTuple):
@@ -24,6 +29,10 @@ class Blocking(NamedTuple):
     chunk: int  # source channels at a time
     panel: int  # target channels at a time
     bf16: bool
+
+    @classmethod
+    def whole(cls, bf16: bool) -> "Blocking":
+        return cls(None, True, 2**30, 2**30, 2**30, bf16)
 
 
 class Geometry(NamedTuple):
@@ -56,26 +65,40 @@ def _is_pointwise(tiling: Tiling) -> bool:
     )
 
 
-def _cut_of(geometry: Geometry, blocking: Blocking) -> Cut:
-    layout, scheme = geometry.layout, blocking.scheme
-    if geometry.groups > 1:
-        chunk, panel = geometry.sources // geometry.groups, geometry.targets // geometry.groups
+def _is_row_by_row(tiling: Tiling) -> bool:
+    """Whether each tile is the row of the maps that has its number."""
+    return all((axis.tiles, axis.start, axis.step, axis.taps) == (axis.size, 0, 1, 1) for axis in tiling)
+
+
+def as_factor(source: Maps, bf16: bool) -> View | None:
+    """Where the rows of a source lie, if a product can read them there."""
+    view = in_memory(source)
+    if not view or view.buffer.dtype is not (torch.bfloat16 if bf16 else torch.float32):
+        return None
+    is_in_pairs = view.buffer.extent.channels % 2 == source[0].extent.channels % 2 == 0
+    return view if is_in_pairs or not bf16 else None
+
+
+def cut_of(layout: Layout, sources: int, targets: int, groups: int, blocking: Blocking) -> Cut:
+    scheme = blocking.scheme
+    if groups > 1:
+        chunk, panel = sources // groups, targets // groups
         panel_step = max(chunk * layout.source_step, panel * layout.target_step)
     else:
-        chunk = min(geometry.sources, evened(geometry.sources, blocking.chunk, min(blocking.chunk, current().lanes)))
-        panel = evened(geometry.targets, blocking.panel, current().lanes)
+        chunk = min(sources, evened(sources, blocking.chunk, min(blocking.chunk, current().lanes)))
+        panel = evened(targets, blocking.panel, current().lanes)
         panel_step = panel * layout.target_step
     taps, pitch = 1 if scheme else layout.rows * layout.columns, in_vectors(panel)
     plane = _odd_lines(chunk * taps * pitch)
     return Cut(
         layout=layout,
-        sources=geometry.sources,
-        targets=geometry.targets,
+        sources=sources,
+        targets=targets,
         chunk=chunk,
         panel=panel,
         chunk_step=chunk * layout.source_step,
         panel_step=panel_step,
-        is_grouped=geometry.groups > 1,
+        is_grouped=groups > 1,
         planes=scheme.points**2 if scheme else 1,
         taps=taps,
         pitch=pitch,
@@ -88,14 +111,37 @@ def _side(ports: Ports, maps: Maps | None, mover: Any, tiling: Tiling, channels:
     # A few channels lie pixel against pixel, so that a window's row is one run.
     is_tight = maps is not None and len(maps) == 1 and maps[0].extent.channels == channels < current().lanes
     pitch = pitch_for(channels) if maps and len(maps) > 1 else in_vectors(channels)
-    return Side(ports.port(maps), mover() if maps else 0, tiling, channels if is_tight else pitch)
+    band = (channels, STAGED_AT_ONCE) if is_tight else (pitch, BAND_TILES)
+    return Side(ports.port(maps), mover() if maps else 0, tiling, *band)
+
+
+def _ending(ports: Ports, target: Maps | None) -> Compiled | None:
+    """The target's formula, if a product can apply it in registers."""
+    formula = ports.inlined(target) if target and can_inline(target) else None
+    return formula if formula and can_finish(formula.form) else None
+
+
+def _turned_size(cut: Cut) -> int:
+    return (cut.chunk * cut.layout.taps + current().lanes) * cut.pitch
+
+
+def packed(program: Program, cut: Cut, scheme: Scheme | None, bf16: bool, values: Buffer) -> Buffer:
+    """All the matrices of some weights, panel by panel and chunk by chunk."""
+    slots, scratch = cut.panels * (1 if cut.is_grouped else parts(cut.sources, cut.chunk)), Scratch()
+    matrices = derived(values, slots * cut.planes * cut.packed_plane, (cut, scheme, bf16))
+    memory = Memory(turned=scratch.take(_turned_size(cut)), v=scratch.take(cut.planes * cut.plane))
+    job = Packing(cut, weights.pack(innermost=cut.layout.innermost(), scheme=scheme), values, matrices, memory)
+    workers = workers_for(slots * cut.planes * cut.plane, slots)
+    program.phase_for(matrices).launch(product.pack_all(bf16=bf16), job, workers, scratch)
+    return matrices
 
 
 def multiply(
     program: Program, ports: Ports, geometry: Geometry, blocking: Blocking, operands: Operands, adds: bool
 ) -> None:
     """With `adds`, the gradient of the weights is added to what its buffer holds."""
-    (scheme, by_tiles, *_, bf16), cut, count = blocking, _cut_of(geometry, blocking), geometry.tiles
+    (scheme, by_tiles, *_, bf16), count = blocking, geometry.tiles
+    cut = cut_of(geometry.layout, geometry.sources, geometry.targets, geometry.groups, blocking)
     phase, chunks = program.phase, parts(cut.sources, cut.chunk)
     slots = cut.panels * (1 if cut.is_grouped else chunks)
     workers = min(ports.workers, count if by_tiles else cut.panels)
@@ -104,6 +150,12 @@ def multiply(
         block = min(blocking.block, parts(block, STAGED_AT_ONCE) * STAGED_AT_ONCE)
     u_pitch = 2 * pitch_for(parts(cut.chunk * cut.taps, 2)) if bf16 else pitch_for(cut.chunk * cut.taps)
     u_plane = 2 * _odd_lines(block * u_pitch // 2) if bf16 else _odd_lines(block * u_pitch)
+    is_own_u = not (scheme or operands.other or (bf16 and cut.chunk % 2)) and _is_row_by_row(geometry.source)
+    in_place = as_factor(operands.source, bf16) if is_own_u else None
+    if in_place:
+        u_pitch, u_plane = in_place.buffer.extent.channels, cut.chunk // (2 if bf16 else 1)
+    ends_in_rows = not (scheme or operands.other) and _is_row_by_row(geometry.target)
+    ending = _ending(ports, operands.target) if ends_in_rows else None
     product_pitch = pitch_for(cut.panel) if operands.other and len(operands.other) > 1 and not scheme else cut.pitch
     product_plane = _odd_lines(block * product_pitch)
 
@@ -111,26 +163,27 @@ def multiply(
         return lambda: routine(scheme=scheme) if scheme else direct()
 
     windows = tiles.move_pixels if _is_pointwise(geometry.source) else tiles.spread_windows
-    source = _side(ports, operands.source, variant(tiles.spread_inputs, windows), geometry.source, cut.chunk)
-    target = _side(ports, operands.target, variant(tiles.gather_outputs, tiles.move_pixels), geometry.target, cut.pitch)
+    staged, moved = None if in_place else operands.source, None if ending else operands.target
+    source = _side(ports, staged, variant(tiles.spread_inputs, windows), geometry.source, cut.chunk)
+    target = _side(ports, moved, variant(tiles.gather_outputs, tiles.move_pixels), geometry.target, cut.pitch)
     other = _side(ports, operands.other, variant(tiles.spread_outputs, tiles.move_pixels), geometry.target, cut.pitch)
     is_constant, constants = operands.weights.is_constant, {"innermost": geometry.layout.innermost(), "scheme": scheme}
-    packed_size, u_size = slots * cut.planes * cut.packed_plane, chunks * cut.planes * u_plane + current().lanes
+    u_size = chunks * cut.planes * u_plane + current().lanes
     is_packed = operands.target is not None and (by_tiles or is_constant)
     scratch = Scratch()
     memory = Memory(
         queue=scratch.take(prefetch.QUEUE_FLOATS),
         band=scratch.take(
             max(
-                side.tiling.down.taps * side.tiling.across.span(BAND_TILES) * side.band_pitch
+                side.tiling.down.taps * side.tiling.across.span(side.band_tiles) * side.band_pitch
                 for side in (source, target, other)
             )
         ),
         unrounded=scratch.take(cut.planes * STAGED_AT_ONCE * u_pitch if bf16 else 0),
-        turned=scratch.take((cut.chunk * geometry.layout.taps + current().lanes) * cut.pitch),
+        turned=scratch.take(_turned_size(cut)),
         v=scratch.take(cut.planes * cut.plane),
         products=scratch.take(cut.planes * product_plane),
-        u=scratch.take(u_size if by_tiles else 0),
+        u=scratch.take(u_size if by_tiles and not in_place else 0),
     )
     job = Job(
         source=source,
@@ -141,14 +194,16 @@ def multiply(
         cut=cut,
         memory=memory,
         multiply=matmul(bf16=bf16),
+        finish=ending and finishing_matmul(bf16=bf16, form=ending.form),
+        formula=ending and ending.parameters,
         pack=weights.pack(**constants) if operands.target else 0,
         unpack=weights.unpack(**constants) if operands.other else 0,
         weights=None if is_constant else operands.weights,
-        packed=derived(operands.weights, packed_size, (cut, scheme, bf16)) if is_packed else None,
+        packed=packed(program, cut, scheme, bf16, operands.weights) if is_packed else None,
         gradient=operands.gradient,
         partial=floats(workers * slots * cut.planes * cut.plane) if by_tiles and operands.other else None,
         adds=adds,
-        shared_u=None if by_tiles else floats(u_size),
+        shared_u=Within(in_place.buffer, in_place.start) if in_place else None if by_tiles else floats(u_size),
         first_tile=0,
         tiles=count,
         block=block,
@@ -157,22 +212,18 @@ def multiply(
         product_pitch=product_pitch,
         product_plane=product_plane,
     )
-    slot_workers = workers_for(slots * cut.planes * cut.plane, slots)
-    if job.packed:
-        nowhere, nothing = source._replace(port=Port()), ports.streams()
-        packing = job._replace(
-            source=nowhere, target=nowhere, other=nowhere, inputs=nothing, outputs=nothing, shared_u=None
-        )
-        packing = packing._replace(weights=operands.weights)
-        program.phase_for(job.packed).launch(product.pack_all(bf16=bf16), packing, slot_workers, scratch)
     if by_tiles:
         phase.launch(product.multiply_by_tiles(bf16=bf16), job, workers, scratch)
         if operands.other:
+            slot_workers = workers_for(slots * cut.planes * cut.plane, slots)
             phase.launch(product.unpack_all(), job._replace(block=workers), slot_workers, scratch)
         return
     for first in range(0, count, block):
         part = job._replace(first_tile=first, tiles=min(block, count - first), adds=adds or first > 0)
-        phase.launch(product.stage_all(bf16=bf16), part, ports.workers, scratch)
+        if in_place:
+            part = part._replace(shared_u=Within(in_place.buffer, in_place.start + first * u_pitch))
+        else:
+            phase.launch(product.stage_all(bf16=bf16), part, ports.workers, scratch)
         phase.launch(product.multiply_by_channels(bf16=bf16), part, workers, scratch)
 
 

@@ -2,12 +2,16 @@
 
 A formula is a tree of terms, such as `relu((x - mean) * scale + shift)`, with a list of outputs. It is compiled into
 one loop over a block of rows. Kernels call that loop on blocks that are in their cache, so no kernel knows any formula,
-and a new formula compiles in milliseconds.
+and a new formula compiles in milliseconds. Where that pass would cost as much as the kernel's own work, the kernel is
+compiled with an `Evaluation` of the formula in it, and hands over its results in registers.
 """
 
 import operator
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from itertools import count
 from typing import Any, NamedTuple
 
 import torch
@@ -15,7 +19,7 @@ import torch
 from .activations import ACTIVATIONS
 from .jit import Count, Floats, Routine, Words, float_bits
 from .program import Buffer, Extent, Within
-from .scalars import Condition, Int, Variable, least, loop, repeating
+from .scalars import Condition, Int, Variable, choose, least, loop, repeating
 from .target import in_vectors
 from .vectors import Pointer, Vector, each_vector, from_bits, only, splat
 
@@ -79,16 +83,39 @@ def sums_extent(output: Output, channels: int) -> Extent:
     )
 
 
+class Form(NamedTuple):
+    """What a formula's code depends on. Its addresses and numbers are parameters."""
+
+    steps: tuple[tuple[str, tuple[int, ...], Any], ...]
+    ends: tuple[tuple[str, int, Any], ...]
+
+    @property
+    def is_copy(self) -> bool:
+        """Whether it only loads a map for the kernel."""
+        (op, _, detail), *others = self.steps
+        is_map = op == "load" and detail[0] == ROW and not detail[2]
+        return is_map and not others and [kind for kind, _, _ in self.ends] == ["block"]
+
+    @property
+    def by_image(self) -> bool:
+        loads = any(op == "load" and detail[0] == IMAGE for op, _, detail in self.steps)
+        return loads or any(kind == "sum" and detail for kind, _, detail in self.ends)
+
+
 class Compiled(NamedTuple):
-    code: int
+    form: Form
     parameters: list[Any]
     streams: list[View]  # all that it reads or writes for each row
+
+    @property
+    def code(self) -> int:
+        return _formula(form=self.form)
 
 
 def compiled(extent: Extent, outputs: list[Output], sums: list[tuple[Within, int]]) -> Compiled:
     """`sums` has, for each output that is one, the first worker's place and the step to the next worker's."""
     numbers: dict[Term, int] = {}
-    steps: list[tuple[Any, ...]] = []
+    steps: list[Any] = []
     touched: list[View] = []
     rows_at_once = max(8, min(32, 1024 // extent.channels))
     parameters: list[Any] = [extent.pixels, rows_at_once]
@@ -123,7 +150,7 @@ def compiled(extent: Extent, outputs: list[Output], sums: list[tuple[Within, int
             parameters.extend((*next(remaining), sums_extent(Output(kind, RESULT, view), extent.channels).channels))
             detail = view.buffer.extent.images > 1
         ends.append((kind, term, detail))
-    return Compiled(_formula(steps=tuple(steps), ends=tuple(ends)), parameters, touched)
+    return Compiled(Form(tuple(steps), tuple(ends)), parameters, touched)
 
 
 class _Place(NamedTuple):
@@ -131,51 +158,48 @@ class _Place(NamedTuple):
     pitch: Int
 
 
-@Routine
-def _formula(parameters: Words, worker: Count, block: Block, *, steps: Any, ends: Any) -> None:
-    """Walks down a few rows for each vector of channels, so that coefficients and sums stay in registers.
+class Evaluation:
+    """A formula inside a routine."""
 
-    The CPU's own prefetcher can't follow that order, so each row prefetches one further down.
-    """
-    cursor = iter(range(2**16))
+    def __init__(self, form: Form, parameters: Pointer, worker: Any) -> None:
+        self.form, cursor = form, count()
 
-    def take() -> Int:
-        return parameters[next(cursor)]
+        def take() -> Int:
+            return parameters[next(cursor)]
 
-    pixels, rows_at_once = take(), take()
-    sources: dict[int, Any] = {}
-    for index, (op, _, detail) in enumerate(steps):
-        if op == "load":
-            sources[index] = _Place(Pointer(take().value, detail[1]), take())
-        elif op == "constant":
-            sources[index] = from_bits(take().value)
-    targets: dict[int, _Place] = {}
-    for index, (kind, _, detail) in enumerate(ends):
-        if kind == "store":
-            targets[index] = _Place(Pointer(take().value, detail), take())
-        elif kind != "block":
-            targets[index] = _Place(Pointer(take().value, torch.float64) + worker * take(), take())
-    by_image = any(op == "load" and detail[0] == IMAGE for op, _, detail in steps)
-    by_image |= any(kind == "sum" and detail for kind, _, detail in ends)
+        self.pixels, self.rows_at_once = take(), take()
+        self.sources: dict[int, Any] = {}
+        self.targets: dict[int, _Place] = {}
+        self.streams: list[_Place] = []
+        for index, (op, _, detail) in enumerate(form.steps):
+            if op == "load":
+                changes, dtype, is_scalar = detail
+                self.sources[index] = _Place(Pointer(take().value, dtype), take())
+                if changes == ROW and not is_scalar:
+                    self.streams.append(self.sources[index])
+            elif op == "constant":
+                self.sources[index] = from_bits(take().value)
+        for index, (kind, _, detail) in enumerate(form.ends):
+            if kind == "store":
+                self.targets[index] = _Place(Pointer(take().value, detail), take())
+                self.streams.append(self.targets[index])
+            elif kind != "block":
+                self.targets[index] = _Place(Pointer(take().value, torch.float64) + worker * take(), take())
 
-    streams = [
-        sources[index]
-        for index, (op, _, detail) in enumerate(steps)
-        if op == "load" and detail[0] == ROW and not detail[2]
-    ]
-    streams += [targets[index] for index, (kind, _, _) in enumerate(ends) if kind == "store"]
+    @contextmanager
+    def column(self, channel: Int, mask: Condition | None, image: Any = None) -> Iterator[Callable[..., Any]]:
+        """For one vector of channels in some rows of one image, over which coefficients and sums stay in registers.
 
-    def fetch(index: int, row: Any, channel: Int, mask: Condition | None) -> Vector:
-        values, pitch = sources[index]
-        is_scalar = steps[index][2][2]
-        if is_scalar:
-            return values[row * pitch]
-        return values.load(row * pitch + channel, mask)
+        It gives a function of a row and the kernel's result there, which returns the value for the kernel, if any.
+        """
+        steps, ends = self.form
 
-    def walk(first_row: Int, rows: Int, image: Any, scratch: Pointer, offset: Int, mask: Condition | None) -> None:
-        channel = block.first_channel + offset
+        def fetch(index: int, row: Any) -> Vector:
+            (values, pitch), is_scalar = self.sources[index], steps[index][2][2]
+            return values[row * pitch] if is_scalar else values.load(row * pitch + channel, mask)
+
         steady = {
-            index: fetch(index, image if detail[0] == IMAGE else 0, channel, mask)
+            index: fetch(index, image if detail[0] == IMAGE else 0)
             for index, (op, _, detail) in enumerate(steps)
             if op == "load" and detail[0] != ROW
         }
@@ -184,49 +208,75 @@ def _formula(parameters: Words, worker: Count, block: Block, *, steps: Any, ends
             for index, (kind, _, _) in enumerate(ends)
             if kind in ("sum", "moments")
         }
-        for i in loop(rows):
-            row, cell = first_row + i * block.row_step, scratch + (i * block.pitch + offset)
-            for memory, pitch in streams:
-                memory.prefetch((row + 2 * rows_at_once * block.row_step) * pitch + channel, nearest=True)
+
+        def evaluate(row: Int, result: Vector) -> Vector | None:
             values: list[Vector] = []
             for index, (op, operands, detail) in enumerate(steps):
                 if op == "load":
-                    values.append(steady[index] if index in steady else fetch(index, row, channel, mask))
+                    values.append(steady[index] if index in steady else fetch(index, row))
                 elif op == "constant":
-                    values.append(sources[index])
+                    values.append(self.sources[index])
                 else:
-                    values.append(
-                        cell.load() if op == "result" else _compute(op, detail, [values[k] for k in operands])
-                    )
+                    values.append(result if op == "result" else _compute(op, detail, [values[k] for k in operands]))
             for index, (kind, term, _) in enumerate(ends):
-                if kind == "block":
-                    cell.store(0, only(mask, values[term]))
-                elif kind == "store":
-                    out, pitch = targets[index]
+                if kind == "store":
+                    out, pitch = self.targets[index]
                     out.store(row * pitch + channel, values[term], mask)
                 elif kind == "sum":
                     totals[index][0].add(values[term])
-                else:
+                elif kind == "moments":
                     # In float64 the squares lose nothing to a large mean.
                     wide = values[term].wide()
                     totals[index][0].add(wide)
                     totals[index][1].add(wide * wide)
+            return next((only(mask, values[term]) for kind, term, _ in ends if kind == "block"), None)
+
+        yield evaluate
         for index, own in totals.items():
-            (kind, _, is_by_image), (out, pitch) = ends[index], targets[index]
+            (kind, _, is_by_image), (out, pitch) = ends[index], self.targets[index]
             for line, total in enumerate(own):
                 added = only(mask, total.get())
                 out.accumulate(
                     (image if is_by_image else line) * pitch + channel, added.wide() if kind == "sum" else added
                 )
 
-    for line in loop(block.lines):
+
+@Routine
+def _formula(parameters: Words, worker: Count, block: Block, *, form: Form) -> None:
+    """Walks down a few rows for each vector of channels.
+
+    The CPU's own prefetcher can't follow that order, so each row prefetches one further down.
+    """
+    formula, has_result = Evaluation(form, parameters, worker), any(op == "result" for op, _, _ in form.steps)
+
+    def walk(first_row: Int, rows: Int, image: Any, scratch: Pointer, offset: Int, mask: Condition | None) -> None:
+        channel = block.first_channel + offset
+        with formula.column(channel, mask, image) as evaluate:
+            for i in loop(rows):
+                row, cell = first_row + i * block.row_step, scratch + (i * block.pitch + offset)
+                for memory, pitch in formula.streams:
+                    memory.prefetch((row + 2 * formula.rows_at_once * block.row_step) * pitch + channel, nearest=True)
+                if (value := evaluate(row, cell.load() if has_result else None)) is not None:
+                    cell.store(0, value)
+
+    lines = block.lines
+    if form.is_copy:
+        # Rows of a few channels that lie against each other on both sides are one run.
+        ((memory, pitch),) = formula.streams
+        is_run = (pitch == block.channels) & (block.pitch == block.channels) & (block.row_step == 1)
+        for line in loop(choose(is_run, lines, 0)):
+            source = memory + (block.first_row + line * block.line_step) * pitch
+            target = block.values + line * block.line_pitch
+            each_vector(block.rows * pitch, lambda i, mask: target.store(i, source.load(i, mask)))
+        lines = choose(is_run, 0, lines)
+    for line in loop(lines):
         done = Variable(0)
         with repeating(lambda: done.get() < block.rows):
             first_row = block.first_row + line * block.line_step + done.get() * block.row_step
-            rows, image = least(rows_at_once, block.rows - done.get()), None
-            if by_image:
-                image = first_row // pixels
-                rows = least(rows, (image + 1) * pixels - first_row)
+            rows, image = least(formula.rows_at_once, block.rows - done.get()), None
+            if form.by_image:
+                image = first_row // formula.pixels
+                rows = least(rows, (image + 1) * formula.pixels - first_row)
             scratch = block.values + (line * block.line_pitch + done.get() * block.pitch)
             each_vector(block.channels, partial(walk, first_row, rows, image, scratch))
             done.add(rows)

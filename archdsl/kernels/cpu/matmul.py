@@ -1,12 +1,15 @@
 """The matrix product that the other kernels call on blocks of their scratch memory."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
+from .formulas import Evaluation, Form
 from .jit import Count, Floats, Routine, Words
 from .prefetch import Fetcher
-from .scalars import Variable, choose, least, loop, parts, repeating, when
+from .scalars import Condition, Variable, choose, least, loop, parts, repeating, when
 from .target import current
-from .vectors import LINE, Pointer, bfloat_pairs, dot_pairs, first_lanes, only, splat, where
+from .vectors import LINE, Pointer, bfloat_pairs, dot_pairs, first_lanes, last_vector, only, splat, where
 
 
 class Product(NamedTuple):
@@ -36,10 +39,26 @@ def tile_heights() -> dict[int, int]:
     return {4: 6, 3: 8, 2: 8, 1: 8} if current().registers == 32 else {2: 6, 1: 8}
 
 
+class _Tile(NamedTuple):
+    top: Any
+    last: Any  # the rows from here on overhang
+    column: Any
+    sums: list[list[Variable]]
+
+
 def _strip(
-    p: Product, fetcher: Fetcher, steps: Variable, first: Any, last: Any, height: int, width: int, bf16: bool
+    p: Product,
+    column: Any,
+    fetcher: Fetcher,
+    steps: Variable,
+    first: Any,
+    last: Any,
+    height: int,
+    width: int,
+    bf16: bool,
+    finish: Callable[[_Tile], None] | None,
 ) -> None:
-    lanes = current().lanes
+    p, lanes = p._replace(b=p.b + column, c=p.c + column), current().lanes
     # The next tile's rows of a: they follow these, or they lie beside them if a is transposed.
     ahead = choose(p.a_step == 1, height * p.a_row, LINE // 4 + height)
     ahead_step = choose(p.a_step == 1, least(height + 2, LINE // 4), p.a_step)
@@ -52,7 +71,8 @@ def _strip(
             fetcher.fetch()
             if width > 1:  # a thin tile has no load to spare
                 (lefts[0] + ahead).prefetch(k * ahead_step)
-                p.upcoming.prefetch(least(steps.get() + k, p.upcoming_lines) * (LINE // 4))
+                with when(k < p.upcoming_lines - steps.get()):
+                    p.upcoming.prefetch((steps.get() + k) * (LINE // 4))
             factors = [(p.b + k * p.b_step).load(j * lanes) for j in range(width)]
             for left, row_sums in zip(lefts, sums, strict=True):
                 scalar = left[k * p.a_step]
@@ -63,12 +83,14 @@ def _strip(
         with when(p.adds != 0):
             for out, offset, total in cells:
                 total.add(out.load(offset))
-        for out, offset, total in cells:
-            out.store(offset, total.get())
+        if finish:
+            finish(_Tile(top, last, column, sums))
+        else:
+            for out, offset, total in cells:
+                out.store(offset, total.get())
 
 
-@Routine
-def matmul(product: Product, *, bf16: bool) -> None:
+def _multiply(product: Product, bf16: bool, finish: Callable[[_Tile], None] | None = None) -> None:
     lanes, heights = current().lanes, tile_heights()
     widest, vectors = max(heights), parts(product.columns, lanes)
     done, steps, fetcher = Variable(0), Variable(0), Fetcher(product.queue)
@@ -77,18 +99,50 @@ def matmul(product: Product, *, bf16: bool) -> None:
         chosen = least(left, widest)
         if widest == 4:  # wider strips do more work for each load, so leave no thin one at the end
             chosen = choose((left == 5) | (left == 6) | (left == 9), 3, chosen)
-        strip = product._replace(b=product.b + done.get() * lanes, c=product.c + done.get() * lanes)
+        strip = partial(_strip, product, done.get() * lanes, fetcher, steps, bf16=bf16, finish=finish)
         for width, height in heights.items():
             with when(chosen == width):
                 if width < 3:
-                    _strip(strip, fetcher, steps, 0, product.rows, height, width, bf16)
+                    strip(0, product.rows, height, width)
                 else:
                     rest = product.rows % height
                     whole = product.rows - choose(rest > 4, 0, rest)
-                    _strip(strip, fetcher, steps, 0, whole, height, width, bf16)
-                    _strip(strip, fetcher, steps, whole, product.rows, 2, width, bf16)
+                    strip(0, whole, height, width)
+                    strip(whole, product.rows, 2, width)
         done.add(chosen)
     fetcher.close()
+
+
+@Routine
+def matmul(product: Product, *, bf16: bool) -> None:
+    _multiply(product, bf16)
+
+
+def can_finish(form: Form) -> bool:
+    return not form.by_image and all(kind == "store" for kind, _, _ in form.ends)
+
+
+@Routine
+def finishing_matmul(
+    product: Product, parameters: Words, first_row: Count, first_channel: Count, *, bf16: bool, form: Form
+) -> None:
+    """The results go to a sink's formula, and not to c."""
+    formula, lanes = Evaluation(form, parameters, 0), current().lanes
+
+    def finish(tile: _Tile) -> None:
+        def column(j: int, mask: Condition | None) -> None:
+            with formula.column(first_channel + tile.column + j * lanes, mask) as evaluate:
+                for i, sums in enumerate(tile.sums):
+                    # No row twice: the formula may overwrite what it reads.
+                    with when(tile.top + i < tile.last):
+                        evaluate(first_row + tile.top + i, sums[j].get())
+
+        whole = len(tile.sums[0]) - 1
+        for j in range(whole):
+            column(j, None)
+        last_vector(product.columns - tile.column - whole * lanes, partial(column, whole))
+
+    _multiply(product, bf16, finish)
 
 
 def pair_rows(source: Pointer, pitch: Any, rows: Any, columns: Any, target: Pointer, target_pitch: Any) -> None:

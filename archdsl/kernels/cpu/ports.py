@@ -6,6 +6,7 @@ statistics and concatenations are all the business of its ports.
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from math import prod
 from typing import Any, NamedTuple
 
 import torch
@@ -19,6 +20,8 @@ from .target import current, in_vectors
 from .vectors import Pointer, at_least, each_vector, splat
 
 IN_CACHE = 2**22  # bytes; maps so small are still there from the kernel before, and need no prefetching
+# With fewer results, a kernel gains too little to be compiled anew for their formula.
+WORTH_INLINING = 4096
 
 
 class Formula(NamedTuple):
@@ -40,6 +43,18 @@ def plain_source(buffer: Buffer) -> Maps:
 
 def plain_sink(buffer: Buffer) -> Maps:
     return [Formula(buffer.extent, [Output("store", RESULT, View(buffer))])]
+
+
+def in_memory(source: Maps) -> View | None:
+    """Where a source lies, if its formula does no more than load it."""
+    (extent, outputs), *others = source
+    term = outputs[0].term
+    is_plain = not others and term.op == "load" and not term.detail.is_scalar
+    return term.detail if is_plain and term.detail.buffer.extent[:2] == extent[:2] else None
+
+
+def can_inline(sink: Maps | None) -> bool:
+    return sink is not None and len(sink) == 1 and prod(sink[0].extent) >= WORTH_INLINING
 
 
 class _Piece(NamedTuple):
@@ -138,6 +153,10 @@ class Ports:
     def port(self, maps: Maps | None) -> Port:
         pieces = self._pieces(maps) if maps else []
         return Port([_Piece(own.code, own.parameters, start, stop) for own, start, stop in pieces], len(pieces))
+
+    def inlined(self, sink: Maps) -> formulas.Compiled:
+        """The formula of a sink that has only one, to compile into a kernel."""
+        return self._pieces(sink)[0][0]
 
     def streams(self, *several: Maps | None) -> Streams:
         found = {

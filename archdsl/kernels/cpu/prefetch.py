@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from llvmlite import ir
 
-from .scalars import WORD, Variable, least, loop, parts, writing
+from .scalars import WORD, Variable, least, loop, parts, when, writing
 from .vectors import LINE, Pointer, broadcast
 
 # A queue's words: how many lines have been fetched, the index of the last, and then their addresses.
@@ -53,9 +53,11 @@ class Fetcher:
         self.queue, self.fetched, self.last = queue, Variable(queue[FETCHED]), queue[LAST]
 
     def fetch(self, lines: int = 1) -> None:
-        for line in range(lines):
-            Pointer(self.queue[least(self.fetched.get() + line, self.last) + LINES].value).prefetch()
-        self.fetched.add(lines)
+        with when(self.fetched.get() <= self.last):
+            for line in range(lines):
+                index = least(self.fetched.get() + line, self.last) if line else self.fetched.get()
+                Pointer(self.queue[index + LINES].value).prefetch()
+            self.fetched.add(lines)
 
     def close(self) -> None:
         self.queue[FETCHED] = self.fetched.get()

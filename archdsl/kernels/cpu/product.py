@@ -8,15 +8,16 @@ gradients. Winograd's schemes do the same for each of their points.
 
 Workers share the tiles or the target channels. By tiles, the weights are packed once and the maps stream through the
 cache. By channels, U is made once and the weights stream through, which suits layers with more weights than pixels.
+Where the source's own rows would be U, they are read where they lie.
 """
 
 from typing import Any, NamedTuple
 
 from . import prefetch
-from .jit import Code, Count, Floats, Kernel, Worker
+from .jit import Code, Count, Floats, Kernel, Words, Worker
 from .matmul import Product, pair_columns, pair_rows
 from .ports import Port, Streams
-from .scalars import Int, blocks, choose, least, loop, parts, when
+from .scalars import Int, blocks, choose, either, least, loop, parts, when
 from .target import current
 from .tiles import Band, Planes, Tiling
 from .vectors import LINE, Pointer, either_pointer
@@ -24,7 +25,6 @@ from .weights import Layout, Transfer
 
 STAGED_AT_ONCE = 24  # tiles
 SUMMED_AT_ONCE = 144  # tiles, so that their rows of `other` stay in the first-level cache
-BAND_TILES = 8
 
 
 class Side(NamedTuple):
@@ -32,6 +32,7 @@ class Side(NamedTuple):
     mover: Code
     tiling: Tiling
     band_pitch: Count
+    band_tiles: Count
 
 
 class Cut(NamedTuple):
@@ -73,13 +74,21 @@ class Cut(NamedTuple):
 class Memory(NamedTuple):
     """Offsets in a worker's scratch memory."""
 
-    queue: Count
-    band: Count
-    unrounded: Count
-    turned: Count
-    v: Count
-    products: Count
-    u: Count
+    queue: Count = 0
+    band: Count = 0
+    unrounded: Count = 0
+    turned: Count = 0
+    v: Count = 0
+    products: Count = 0
+    u: Count = 0
+
+
+class Packing(NamedTuple):
+    cut: Cut
+    pack: Code
+    weights: Floats
+    packed: Floats
+    memory: Memory
 
 
 class Job(NamedTuple):
@@ -91,6 +100,8 @@ class Job(NamedTuple):
     cut: Cut
     memory: Memory
     multiply: Code
+    finish: Code  # if given, it makes a panel's last product, and applies the target's formula
+    formula: Words  # that formula's parameters
     pack: Code
     unpack: Code
     weights: Floats
@@ -98,7 +109,7 @@ class Job(NamedTuple):
     gradient: Floats
     partial: Floats  # by tiles: each worker's own sums of dV
     adds: Count  # to the gradient
-    shared_u: Floats  # by channels
+    shared_u: Floats  # by channels, or if U is the source itself
     first_tile: Count
     tiles: Count
     block: Count
@@ -107,8 +118,11 @@ class Job(NamedTuple):
     product_pitch: Count
     product_plane: Count
 
+    def has_target(self) -> Any:
+        return self.target.port.is_given() | (self.finish != 0)
+
     def move(self, side: Side, worker: Worker, planes: Planes) -> None:
-        band = Band(worker.scratch + self.memory.band, side.band_pitch, BAND_TILES)
+        band = Band(worker.scratch + self.memory.band, side.band_pitch, side.band_tiles)
         side.mover(side.port, worker.number, side.tiling, planes, band)
 
 
@@ -133,13 +147,13 @@ def _stage(job: Job, worker: Worker, u: Pointer, origin: Int, first: Int, last: 
             for point in loop(cut.planes):
                 matrix = planes.values + point * planes.plane, job.u_pitch, count, channels * cut.taps
                 rounded = own + (point * job.u_plane + row * job.u_pitch // 2)
-                with when(job.target.port.is_given()):
+                with when(job.has_target()):
                     pair_columns(*matrix, rounded, job.u_pitch // 2)
                 with when(job.other.port.is_given()):
                     pair_rows(*matrix, rounded + job.u_plane // 2, job.u_pitch)
 
 
-def _pack(job: Job, worker: Worker, panel: Int, index: Int, out: Pointer, bf16: bool) -> None:
+def _pack(job: Job | Packing, worker: Worker, panel: Int, index: Int, out: Pointer, bf16: bool) -> None:
     cut, scratch = job.cut, worker.scratch
     block = cut.transfer(
         job.weights, panel, index, scratch + job.memory.turned, scratch + job.memory.v if bf16 else out
@@ -213,8 +227,13 @@ def _convolve(job: Job, worker: Worker, task: _Task, by_tiles: bool, bf16: bool)
                 upcoming=v + (point + 1) * cut.packed_plane,
                 upcoming_lines=cut.packed_plane // (LINE // 4),
             )
-            job.multiply(product)
-    job.move(job.target, worker, planes)
+            with either((job.finish != 0) & (index == cut.chunks - 1)) as (finishing, going_on):
+                with finishing:
+                    job.finish(product, job.formula, planes.first_tile, planes.first_channel)
+                with going_on:
+                    job.multiply(product)
+    with when(job.finish == 0):
+        job.move(job.target, worker, planes)
 
 
 def _correlate(job: Job, worker: Worker, task: _Task, by_tiles: bool, bf16: bool) -> None:
@@ -233,7 +252,7 @@ def _correlate(job: Job, worker: Worker, task: _Task, by_tiles: bool, bf16: bool
         else:
             prefetch.clear(task.queue)
             _want_weights(cut, task.queue, job.gradient, task.panel, index)
-            with when((index == cut.chunks - 1) & job.target.port.is_given()):
+            with when((index == cut.chunks - 1) & job.has_target()):
                 _want_weights(cut, task.queue, job.weights, task.panel, index + 1)
         block = cut.transfer(job.gradient, task.panel, index, worker.scratch + job.memory.turned, dv)
         for point in loop(cut.planes):
@@ -268,7 +287,7 @@ def _task(job: Job, worker: Worker, u: Pointer, start: Int, count: Int, panel: I
 
 
 def _multiply(job: Job, worker: Worker, task: _Task, by_tiles: bool, bf16: bool) -> None:
-    with when(job.target.port.is_given()):
+    with when(job.has_target()):
         _convolve(job, worker, task, by_tiles, bf16)
     with when(job.other.port.is_given()):
         _correlate(job, worker, task, by_tiles, bf16)
@@ -277,9 +296,12 @@ def _multiply(job: Job, worker: Worker, task: _Task, by_tiles: bool, bf16: bool)
 @Kernel
 def multiply_by_tiles(job: Job, worker: Worker, *, bf16: bool) -> None:
     first, last = worker.share(job.tiles)
-    u, panels = worker.scratch + job.memory.u, job.cut.panels
+    is_in_place, panels = job.shared_u.is_given(), job.cut.panels
     for start, count in blocks(first, last, job.block):
-        _stage(job, worker, u, start, start, start + count, bf16)
+        in_place = job.shared_u + start * job.u_pitch // (2 if bf16 else 1)
+        u = either_pointer(is_in_place, in_place, worker.scratch + job.memory.u)
+        with when(~is_in_place):
+            _stage(job, worker, u, start, start, start + count, bf16)
         next_row, next_rows = job.source.tiling.rows_of(start + count, least(job.block, last - start - count))
         for panel in loop(panels):
             task = _task(job, worker, u, start, count, panel, start - first)
@@ -302,7 +324,7 @@ def multiply_by_channels(job: Job, worker: Worker, *, bf16: bool) -> None:
 
 
 @Kernel
-def pack_all(job: Job, worker: Worker, *, bf16: bool) -> None:
+def pack_all(job: Packing, worker: Worker, *, bf16: bool) -> None:
     cut = job.cut
     for slot in loop(*worker.share(cut.panels * cut.chunks)):
         out = job.packed + slot * cut.planes * cut.packed_plane

@@ -55,6 +55,15 @@ class Problem(NamedTuple):
         return self.down.taps * self.across.taps
 
     @property
+    def is_depthwise(self) -> bool:
+        return 1 < self.groups == self.inputs == self.outputs
+
+    @property
+    def is_per_pixel(self) -> bool:
+        """Whether each output pixel comes from the input pixel in its place, and no other."""
+        return all(sweep == Sweep(sweep.inputs, sweep.inputs) for sweep in (self.down, self.across))
+
+    @property
     def weight_shape(self) -> tuple[int, int, int, int]:
         return self.outputs, self.inputs // self.groups, self.down.taps, self.across.taps
 

@@ -14,7 +14,7 @@ from .formulas import Block
 from .jit import Code, Count, Floats, Kernel, Words, Worker
 from .ports import Maps, Port, Ports, Streams
 from .program import Buffer, Phase, Scratch, workers_for
-from .registry import Sweep
+from .registry import Problem, Sweep
 from .scalars import Variable, choose, least, loop, most, parts, when
 from .target import current
 from .vectors import Pointer, splat
@@ -164,6 +164,10 @@ class Slide(NamedTuple):
     down: Sweep
     across: Sweep
     transposed: bool
+
+    @classmethod
+    def of(cls, problem: Problem) -> "Slide":
+        return cls(problem.images, problem.inputs, problem.down, problem.across, problem.transposed)
 
     @property
     def workers(self) -> int:

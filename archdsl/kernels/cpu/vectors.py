@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from llvmlite import ir
 
-from .scalars import INT32, WORD, Condition, Int, Value, Variable, intrinsic, least, loop, when, word, writing
+from .scalars import INT32, WORD, Condition, Int, Value, Variable, either, intrinsic, least, loop, when, word, writing
 from .target import current
 
 FLOAT, BYTE, INT16 = ir.FloatType(), ir.IntType(8), ir.IntType(16)
@@ -173,6 +173,18 @@ def each_vector(count: Any, body: Callable[[Int, Condition | None], None]) -> No
         body(offset, None)
     with when(whole < count):
         body(whole, first_lanes(count - whole))
+
+
+def last_vector(count: Any, body: Callable[[Condition | None], None]) -> None:
+    """Run `body(mask)` for a vector that holds `count` floats, or is full."""
+    if current().cheap_masks:
+        body(first_lanes(count))
+        return
+    with either(count >= current().lanes) as (full, part):
+        with full:
+            body(None)
+        with part:
+            body(first_lanes(count))
 
 
 def sum_over(count: Any, term: Callable[[Int], Vector]) -> Vector:

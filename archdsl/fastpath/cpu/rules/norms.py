@@ -91,9 +91,7 @@ def group_norm(
         if num_groups == 1:
             whole = reduce(tape.add, (tape.total(each, Extent(images, 1, 1)) for each in sums))
             return [tape.mul(whole, 1 / (width * pixels))] * len(pieces)
-        return trace.cut_like(
-            [layers.convolve(tape, problem, sums, equal, Extent(images, 1, channels), trace.algorithms)], pieces
-        )
+        return trace.cut_like([layers.convolve(tape, problem, sums, equal, Extent(images, 1, channels))], pieces)
 
     centred = list(map(tape.sub, x.pieces, group_means(list(x.pieces))))
     variances = group_means([tape.apply("pow", each, 2) for each in centred])

@@ -28,7 +28,7 @@ def _multiply(
     extent = problem.extents[1]
     if extent.rows == x.extent.rows:
         extent = x.extent._replace(channels=extent.channels)
-    y = layers.convolve(trace.tape, problem, x.pieces, weights, extent, trace.algorithms)
+    y = layers.convolve(trace.tape, problem, x.pieces, weights, extent)
     return affine(trace, shaped([y], shape, order, dtype), None, bias)
 
 

@@ -1,13 +1,13 @@
 """Depthwise convolutions: y[pixel, c] = sum over taps of x[pixel + tap, c] * w[c, tap]."""
 
-from typing import NamedTuple
-
-from ..jit import Count, Floats, Kernel, Routine, Worker
+from .. import depthwise_block, slabs
+from ..depthwise_block import Link
+from ..jit import Routine
 from ..ports import clear, opened
 from ..prefetch import Fetcher
-from ..program import Program, derived, floats
+from ..program import Program, floats
 from ..registry import Algorithm, Operands, Problem, implementation
-from ..scalars import Int, Variable, loop, parts
+from ..scalars import Variable, loop, parts
 from ..sliding import Columns, Line, Slide, can_slide, pitch, slab_width, slide
 from ..target import current
 from ..vectors import splat
@@ -63,56 +63,22 @@ def _line(line: Line, *, columns: Columns, has_target: bool, has_other: bool) ->
     fetcher.close()
 
 
-class _Weights(NamedTuple):
-    plain: Floats
-    slabs: Floats
-    channels: Count
-    taps: Count
-    parts: Count = 1
-    part_step: Count = 0
-
-    def in_slabs(self, channel: Int, tap: Int) -> Int:
-        return (channel // slab_width() * self.taps + tap) * slab_width() + channel % slab_width()
-
-
-@Kernel
-def _pack(job: _Weights, worker: Worker) -> None:
-    for channel in loop(*worker.share(job.channels)):
-        for tap in loop(job.taps):
-            job.slabs[job.in_slabs(channel, tap)] = job.plain[channel * job.taps + tap]
-
-
-@Kernel
-def _unpack(job: _Weights, worker: Worker) -> None:
-    for channel in loop(*worker.share(job.channels)):
-        for tap in loop(job.taps):
-            total = Variable(splat(0))
-            for part in loop(job.parts):
-                total.add(job.slabs[part * job.part_step + job.in_slabs(channel, tap)])
-            job.plain[channel * job.taps + tap] = total.get()
-
-
 def convolve(program: Program, problem: Problem, operands: Operands) -> None:
-    phase, channels = program.phase, problem.inputs
-    shape = Slide(problem.images, channels, problem.down, problem.across, problem.transposed)
-    size = parts(channels, slab_width()) * slab_width() * problem.taps
-    weights = derived(operands.weights, size, "slabs") if operands.target else None
-    sums = floats(shape.workers * size) if operands.other else None
-    if weights:
-        program.phase_for(weights).launch(
-            _pack(), _Weights(operands.weights, weights, channels, problem.taps), shape.workers
-        )
+    if depthwise_block.applies(Link(problem, operands)):
+        depthwise_block.launch(program, None, Link(problem, operands), None)
+        return
+    phase, shape = program.phase, Slide.of(problem)
+    weights = slabs.packed(program, problem, operands.weights, shape.workers) if operands.target else None
+    sums = floats(shape.workers * slabs.size_of(problem)) if operands.other else None
     if sums:
         clear(phase, sums, shape.workers)
     line = _line(columns=Columns.of(shape), has_target=problem.has_target, has_other=problem.has_other)
     with opened(phase, operands.target, shape.workers) as ports:
         slide(phase, ports, shape, line, [operands.source], [operands.target], operands.other, weights, sums)
-    if sums:
-        job = _Weights(operands.gradient, sums, channels, problem.taps, shape.workers, size)
-        phase.launch(_unpack(), job, shape.workers)
+    if sums and operands.gradient:
+        slabs.unpack(phase, problem, sums, operands.gradient, shape.workers)
 
 
 @implementation
 def depthwise(problem: Problem) -> dict[str, Algorithm]:
-    applies = 1 < problem.groups == problem.inputs == problem.outputs and can_slide(problem.across)
-    return {"depthwise": convolve} if applies else {}
+    return {"depthwise": convolve} if problem.is_depthwise and can_slide(problem.across) else {}

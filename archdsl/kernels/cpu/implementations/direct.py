@@ -76,11 +76,8 @@ def _write_zeros(job: _Zeros, worker: Worker) -> None:
 
 
 def convolve(by_tiles: bool, program: Program, problem: Problem, operands: Operands) -> None:
-    if (
-        problem.down[1:] == Sweep(0, problem.down.inputs)[1:]
-        and problem.across[1:] == Sweep(0, problem.across.inputs)[1:]
-    ):
-        rows = problem.extents[0].rows  # every pixel is on its own, so all are one long row
+    if problem.is_per_pixel:
+        rows = problem.extents[0].rows  # all are one long row
         problem = problem._replace(images=1, down=Sweep(1, 1), across=Sweep(rows, rows))
     split, layout = _transposed if problem.transposed else _forward, layout_of(problem)
     both = list(product(split(problem.down), split(problem.across)))

@@ -97,7 +97,7 @@ def take_steps(program, precision="float32", change=lambda model: None, task=Non
         work.backward(images, labels, draws, 4)
         assert any(parameter.grad is not None for parameter in model.parameters())
         work.update()
-    assert watch.ops & {"_fused_sgd_", "_fused_adamw_"}
+    assert watch.ops & {"_fused_sgd_", "_fused_adamw_", "_foreach_sub_"}
 
 
 @pytest.mark.parametrize("name", [name for name in bundled_specs() if name != "blocks"])
@@ -108,8 +108,14 @@ def test_a_bundled_spec_stays_on_the_device(name):
     take_steps(program)
 
 
-@pytest.mark.parametrize("optimizer", ["sgd(0.1, 0.9)", "adamw"])
-@pytest.mark.parametrize("precision", ["float32", "fp16"])
+@pytest.mark.parametrize(
+    ("optimizer", "precision"),
+    [
+        *((optimizer, precision) for optimizer in ("sgd(0.1, 0.9)", "adamw") for precision in ("float32", "fp16")),
+        ("lamb", "float32"),
+        ("muon(weight_decay = 0.1, fixed_norm = true)", "float32"),
+    ],
+)
 def test_every_setting_stays_on_the_device(optimizer, precision):
     take_steps(elaborate("lenet", {**EVERYTHING, "train.optimizer": optimizer}), precision)
 

@@ -64,7 +64,7 @@ def stop_at(monkeypatch, steps):
     monkeypatch.setattr(loop.Trainer, "_seed_dropout", interrupting)
 
 
-@pytest.mark.parametrize("optimizer", ["sgd(0.05, 0.9)", "adamw"])
+@pytest.mark.parametrize("optimizer", ["sgd(0.05, 0.9)", "adamw", "muon(rest = lamb)"])
 @pytest.mark.parametrize("optimize", [True, False])
 def test_ctrl_c_saves_and_resuming_is_exact(job, always_fast, monkeypatch, optimizer, optimize):
     options = {"set": {**RECIPE, "train.optimizer": optimizer}, "optimize": optimize, "quiet": True, "device": "cpu"}

@@ -14,7 +14,7 @@ from archdsl import ArchError
 from archdsl.fastpath.cpu.regions import Region
 from archdsl.ir.recipe import Cosine, OneCycle, Steps
 from archdsl.training import loop, step
-from archdsl.training.optimizer import rate_factor
+from archdsl.training.schedule import Timeline, rate_factor
 
 
 @pytest.fixture
@@ -111,7 +111,7 @@ def test_the_trainer_equals_a_plain_loop(spec, always_fast, optimize, accumulate
 
 def test_schedules():
     def rates(schedule):
-        return [round(rate_factor(schedule, step, 2, 8), 3) for step in range(8)]
+        return [round(rate_factor(schedule, step, Timeline(2, 8)), 3) for step in range(8)]
 
     assert rates(Steps(at=(0.5, 3), factor=0.1)) == [1, 1, 1, 1, 0.1, 0.1, 0.01, 0.01]
     assert rates(Cosine(warmup=1)) == [0.5, 1, 1, 0.933, 0.75, 0.5, 0.25, 0.067]

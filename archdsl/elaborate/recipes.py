@@ -9,7 +9,7 @@ from pydantic import ValidationError
 from ..diagnostics import ArchError, Diagnostic, Span, closest, error, suggest
 from ..ir import Network, layers_of
 from ..ir.frozen import Frozen
-from ..ir.recipe import PARTS, Recipe
+from ..ir.recipe import KINDS_OF_WEIGHT, PARTS, Recipe
 from ..ops import op_of
 from ..syntax import Node
 from .habits import SETTINGS, spelling_of
@@ -17,7 +17,8 @@ from .values import Argument, Scope, match_arguments, show
 
 Part = TypeVar("Part", bound=Frozen)
 # The settings that list labels, or have them as their keys.
-TAKE_LABELS = ("freeze", "lr_scale", "pretrained")
+TAKE_KINDS = ("lr_scale", "no_decay", "optimizers")
+TAKE_LABELS = ("freeze", "pretrained", *TAKE_KINDS)
 
 
 # For these rules of the grammar, the children whose values end up in the result, or are called to give it.
@@ -48,14 +49,14 @@ def make_part(kind: type[Part], positional: Sequence[Argument], keywords: Mappin
         if field not in arguments:
             raise error("recipe", f"{name} needs the argument {field!r}") from None
         if "expected_tags" in first.get("ctx", {}) or first["type"] in ("model_attributes_type", "union_tag_not_found"):
-            reason = f"it takes {' or '.join(_choices(field))}, without quotes"
+            reason = f"it takes {' or '.join(_choices(field, kind))}, without quotes"
         reason = reason.replace("valid tuple", "list").replace("valid integer", "whole number")
         given = arguments[field]
         raise error("recipe", f"{field} can't be {show(given.value)}: {reason}", given.span) from None
 
 
-def _choices(field: str) -> list[str]:
-    declared = str(Recipe.model_fields[field].annotation) if field in Recipe.model_fields else ""
+def _choices(field: str, kind: type[Frozen] = Recipe) -> list[str]:
+    declared = str(kind.model_fields[field].annotation) if field in kind.model_fields else ""
     return [name for name, part in PARTS.items() if f"recipe.{part.__name__}" in declared]
 
 
@@ -99,6 +100,8 @@ def _called(value: Any) -> Any:
     """`flip` means `flip()`."""
     if type(value) is tuple:
         return tuple(map(_called, value))
+    if type(value) is dict:
+        return {key: _called(each) for key, each in value.items()}
     return make_part(value, [], {}) if isinstance(value, type) and issubclass(value, Frozen) else value
 
 
@@ -128,13 +131,18 @@ def with_setting(part: Part, path: Sequence[str], value: Any, span: Span) -> Par
     return make_part(type(part), [], {**current, field: Argument(value, span)})
 
 
+def _labels_in(field: str, value: Any) -> Iterable[Any]:
+    if field == "whiten":
+        return [value]
+    return value if field in TAKE_LABELS and type(value) in (tuple, dict) else ()
+
+
 def unknown_labels(settings: Iterable[tuple[str, Argument]], network: Network) -> Iterator[Diagnostic]:
     named = [
         (field, label, given.span)
         for field, given in settings
-        if field in TAKE_LABELS and type(given.value) in (tuple, dict)
-        for label in given.value
-        if label and type(label) is str
+        for label in _labels_in(field, given.value)
+        if label and type(label) is str and not (field in TAKE_KINDS and label in KINDS_OF_WEIGHT)
     ]
     if not named:
         return

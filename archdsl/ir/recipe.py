@@ -40,6 +40,25 @@ class AdamW(Frozen):
     weight_decay: NonNegative = 0.01
 
 
+class Lamb(Frozen):
+    kind: Literal["lamb"] = "lamb"
+    lr: Positive = 0.001
+    betas: tuple[Decay, Decay] = (0.9, 0.999)
+    eps: Positive = 1e-6
+    weight_decay: NonNegative = 0.01
+
+
+class Muon(Frozen):
+    kind: Literal["muon"] = "muon"
+    lr: Positive = 0.02
+    momentum: Decay = 0.95
+    nesterov: StrictBool = True
+    weight_decay: NonNegative = 0.0
+    iterations: Annotated[StrictInt, Field(gt=0, lt=100)] = 5
+    fixed_norm: StrictBool = False
+    rest: Annotated[Sgd | AdamW | Lamb, Field(discriminator="kind")] = Field(default_factory=AdamW)
+
+
 class Constant(Frozen):
     kind: Literal["constant"] = "constant"
     warmup: Extent = 0
@@ -55,11 +74,25 @@ class Steps(Frozen):
 class Cosine(Frozen):
     kind: Literal["cosine"] = "cosine"
     warmup: Extent = 0
+    final: Fraction = 0.0
 
 
 class OneCycle(Frozen):
     kind: Literal["one_cycle"] = "one_cycle"
     warmup: Extent = 0.25
+    final: Fraction = 0.0
+
+
+class Progressive(Frozen):
+    kind: Literal["progressive"] = "progressive"
+    sides: tuple[Count | Share, ...]
+    until: tuple[Extent, ...]
+
+    @model_validator(mode="after")
+    def _each_side_has_an_end(self) -> Self:
+        if len(self.sides) != len(self.until):
+            raise ValueError("progressive needs one entry in until for each of its sides")
+        return self
 
 
 class Flip(Frozen):
@@ -214,7 +247,7 @@ class Huber(Frozen):
     delta: Positive = 1.0
 
 
-Optimizer = Sgd | AdamW
+Optimizer = Sgd | AdamW | Lamb | Muon
 Schedule = Constant | Steps | Cosine | OneCycle
 Mixing = Mixup | CutMix
 Geometric = Flip | VerticalFlip | Translate | Rotate | RandomResizedCrop
@@ -224,15 +257,19 @@ Loss = CrossEntropy | Bce | Focal | Dice | Mse | Mae | Huber
 
 PARTS: dict[str, type[Frozen]] = {
     part.model_fields["kind"].default: part
-    for part in get_args(Optimizer | Schedule | Augmentation | Fit | Statistics | Loss)
+    for part in get_args(Optimizer | Schedule | Progressive | Augmentation | Fit | Statistics | Loss)
 }
 _BY_KIND = Field(discriminator="kind")
+# Beside labels, these name parts of any model.
+NORMS, BIASES = KINDS_OF_WEIGHT = "norms", "biases"
 # A bare word is text for these, since a shell takes the quotes off `--set train.task='regression'`.
-TEXT_SETTINGS = ("normalize", "interpolation", "task", "class_weights", "sampling")
+TEXT_SETTINGS = ("normalize", "interpolation", "task", "class_weights", "sampling", "whiten")
 
 
 class Recipe(Frozen):
     optimizer: Annotated[Optimizer, _BY_KIND] = Field(default_factory=AdamW)
+    optimizers: dict[str, Annotated[Optimizer, _BY_KIND]] = Field(default_factory=dict)
+    no_decay: tuple[str, ...] = ()
     schedule: Annotated[Schedule, _BY_KIND] = Field(default_factory=lambda: Cosine(warmup=0.05))
     epochs: Count = 10
     batch: Count = 64
@@ -242,13 +279,17 @@ class Recipe(Frozen):
     average: Decay | None = None
     freeze: tuple[str, ...] = ()
     lr_scale: dict[str, NonNegative] = Field(default_factory=dict)
+    layer_decay: Share = 1.0
+    whiten: str | None = None
     splits: Annotated[tuple[str, ...], Field(min_length=1)] = ("train",)
     validation: Decay = 0.0
     subset: Share = 1.0
     preprocess: Annotated[Fit, _BY_KIND] = Field(default_factory=CenterCrop)
     normalize: Literal["standard", "mean", "none"] | Statistics = "standard"
     augment: tuple[Annotated[Augmentation, _BY_KIND], ...] = ()
+    resolution: Annotated[Progressive, _BY_KIND] | None = None
     test_flip: StrictBool = False
+    test_shift: Annotated[StrictInt, Field(ge=0, lt=2**31)] = 0
     score_every: Count = 1
     task: Literal["auto", "classification", "segmentation", "multilabel", "regression"] = "auto"
     targets: tuple[str, ...] = ()
@@ -257,6 +298,10 @@ class Recipe(Frozen):
     sampling: Literal["shuffle", "balanced"] = "shuffle"
     patience: Count | None = None
     pretrained: str | dict[str, str] | None = None
+
+    def frozen(self) -> tuple[str, ...]:
+        """The labels that don't train. A whitening layer's bias does."""
+        return (*self.freeze, f"{self.whiten}.weight") if self.whiten else self.freeze
 
     def images_at_once(self, processes: int = 1) -> int:
         """The most that one forward pass of one process takes."""

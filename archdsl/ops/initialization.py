@@ -5,7 +5,7 @@ from typing import Annotated, Any, NamedTuple
 from .arguments import Rule
 from .code import Call, Setting, by_keyword, helper
 
-SCHEMES = ("torch", "xavier", "kaiming", "identity", "normal", "truncated_normal")
+SCHEMES = ("torch", "xavier", "kaiming", "identity", "partial_identity", "normal", "truncated_normal")
 USUAL_STD = 0.02
 
 
@@ -27,7 +27,7 @@ def _is_start(value: Any) -> bool:
 
 
 _STARTS = "a number, normal(std) or truncated_normal(std)"
-SCHEME = Rule(f"{', '.join(map(repr, SCHEMES[:4]))}, {_STARTS}", lambda v: _is_start(v) or v in SCHEMES)
+SCHEME = Rule(f"{', '.join(map(repr, SCHEMES[:-2]))}, {_STARTS}", lambda v: _is_start(v) or v in SCHEMES)
 Scheme = Annotated[Any, SCHEME]
 Start = Annotated[Any, Rule(_STARTS, _is_start)]
 
@@ -50,6 +50,11 @@ INITIALIZERS = {
     "xavier": _initializer("xavier", "nn.init.xavier_uniform_(layer.weight)"),
     "dirac": _initializer("dirac", "nn.init.dirac_(layer.weight, layer.groups)"),
     "eye": _initializer("eye", "nn.init.eye_(layer.weight)"),
+    "partial_dirac": _initializer(
+        "partial_dirac",
+        "for group in layer.weight.detach().chunk(layer.groups):\n        nn.init.dirac_(group[: group.shape[1]])",
+    ),
+    "partial_eye": _initializer("partial_eye", "nn.init.eye_(layer.weight[: layer.in_features])"),
     "constant": _initializer("filled", "nn.init.constant_(layer.weight, value)", ", value: float"),
     "normal": _initializer("normal", "nn.init.normal_(layer.weight, mean, std)", _SPREAD),
     "truncated_normal": _initializer(
@@ -66,8 +71,7 @@ def initialized(layer: Call, init: Any, mean: float = 0.0) -> Call:
         return Call(INITIALIZERS[init.name], layer, Setting("std", init.std, None), Setting("mean", mean, 0.0))
     if not isinstance(init, str):
         return Call(INITIALIZERS["constant"], layer, Setting("value", float(init), None))
-    if init == "identity":
-        init = "eye" if layer.head == "nn.Linear" else "dirac"
+    init = init.replace("identity", "eye" if layer.head == "nn.Linear" else "dirac")
     return layer if init == "torch" else Call(INITIALIZERS[init], layer)
 
 

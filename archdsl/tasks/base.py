@@ -7,6 +7,7 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
@@ -51,6 +52,7 @@ class Task:
     chosen_by: ClassVar[str] = LOSS  # the metric that picks the best epoch
     tallied: ClassVar[str | None] = None  # the metric that `tally` gives, of the training batches
     can_balance: ClassVar[bool] = False
+    unsuited: ClassVar[tuple[str, ...]] = ()  # settings of a recipe that it can't follow
 
     def __init__(
         self,
@@ -75,7 +77,7 @@ class Task:
     @classmethod
     def adapted(cls, recipe: Recipe, bundled: Collection[str], has_function: bool) -> dict[str, Any]:
         """Other values for settings that the user didn't choose: those in `bundled`, and those that nobody set."""
-        changes: dict[str, Any] = {}
+        changes: dict[str, Any] = {name: Recipe.model_fields[name].default for name in cls.unsuited if name in bundled}
         if has_function and "class_weights" in bundled:
             changes["class_weights"] = "equal"
         if has_function and "augment" in bundled:
@@ -89,6 +91,8 @@ class Task:
             raise error("recipe", f"{cls.name} has no loss {recipe.loss.kind}", hint=f"use {', '.join(names)}")
         if isinstance(recipe.loss, Bce) and recipe.loss.threshold is not None and not cls.can_balance:
             raise error("recipe", f"bce's threshold needs classes or tags for whole images, and this is {cls.name}")
+        if unsuited := [name for name in cls.unsuited if getattr(recipe, name)]:
+            raise error("recipe", f"{unsuited[0]} doesn't suit {cls.name}")
         if recipe.sampling == "balanced" and not cls.can_balance:
             raise error("recipe", f"balanced sampling needs classes or tags for whole images, and this is {cls.name}")
         if recipe.sampling == "balanced" and recipe.class_weights != "equal":
@@ -194,7 +198,18 @@ class Task:
     # Afterwards
 
     def run(self, forward: Forward, x: Tensor) -> Tensor:
-        """The scores of images of the input's size."""
+        """The scores of images of the input's size, as the mean over the recipe's views of them."""
+        scores = self._with_mirror(forward, x)
+        if not self.recipe.test_shift:
+            return scores
+        height, width = x.shape[2:]
+        by = min(self.recipe.test_shift, height - 1, width - 1)
+        padded = F.pad(x, (by,) * 4, mode="reflect")
+        for start in (0, 2 * by):
+            scores = scores + self._with_mirror(forward, padded[..., start : start + height, start : start + width])
+        return scores / 3
+
+    def _with_mirror(self, forward: Forward, x: Tensor) -> Tensor:
         scores = self.scores(forward(x))
         if not self.recipe.test_flip:
             return scores

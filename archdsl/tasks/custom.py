@@ -18,6 +18,7 @@ from .base import LOSS, Forward, Task
 class Custom(Task):
     name, noun = CUSTOM, "outputs"
     known_losses = ()
+    unsuited = ("resolution", "whiten")
 
     def title(self) -> str:
         return "your own loss"

@@ -46,7 +46,8 @@ class Regression(Task):
     def adapted(cls, recipe: Recipe, bundled: Collection[str], has_function: bool) -> dict[str, Any]:
         """The bundled recipes are classifiers'. Their flips and crops would change a position, a size or a count."""
         changes = super().adapted(recipe, bundled, has_function)
-        changes |= {name: Recipe.model_fields[name].default for name in ("augment", "test_flip") if name in bundled}
+        moving = ("augment", "resolution", "test_flip", "test_shift")
+        changes |= {name: Recipe.model_fields[name].default for name in moving if name in bundled}
         # A squared error's gradient has no bound, and diverges at the rates that suit a cross-entropy.
         return changes | ({"clip": 1.0} if "optimizer" in bundled and recipe.clip is None else {})
 

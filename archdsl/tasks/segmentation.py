@@ -36,6 +36,7 @@ class Segmentation(Exclusive):
     name = SEGMENTATION
     known_losses = (CrossEntropy, Dice, Focal, Bce)
     chosen_by, tallied = "miou", "pixel_accuracy"
+    unsuited = ("resolution", "test_shift")
 
     @classmethod
     def fits(cls, shape: tuple[int, ...], inputs: tuple[int, ...], classes: int) -> bool:

@@ -19,6 +19,7 @@ from ..ir.recipe import Preprocessing, RandomResizedCrop, Recipe, Statistics, St
 from ..tasks import Task
 from ..tasks.endings import probe
 from .hardware import cause, is_out_of_memory
+from .schedule import early_sizes
 
 
 def unscaled(
@@ -70,13 +71,18 @@ def augmenting(
 
 
 def require_training_size(model: nn.Module, how: Preprocessing | None, task: Task) -> None:
-    if not how or (size := training_size(task.recipe.augment, how)) == how.input[1:]:
+    if not how:
         return
-    try:
-        probe(model, (how.input[0], *size), task.device)
-    except (RuntimeError, ValueError, AssertionError) as problem:
-        if is_out_of_memory(problem):
-            raise
-        message = f"the network, made for {dims_text(how.input[1:])}, fails on crops of {dims_text(size)}"
-        hint = "leave out random_resized_crop's size, or give the network that input"
-        raise error("recipe", f"{message}: {cause(problem)}", hint=hint) from None
+    cropped = training_size(task.recipe.augment, how)
+    sizes = dict.fromkeys(early_sizes(task.recipe.resolution, cropped), ("images", "resolution"))
+    for size, (noun, setting) in (sizes | {cropped: ("crops", "random_resized_crop's size")}).items():
+        if size == how.input[1:]:
+            continue
+        try:
+            probe(model, (how.input[0], *size), task.device)
+        except (RuntimeError, ValueError, AssertionError) as problem:
+            if is_out_of_memory(problem):
+                raise
+            message = f"the network, made for {dims_text(how.input[1:])}, fails on {noun} of {dims_text(size)}"
+            hint = f"leave out {setting}, or give the network that input"
+            raise error("recipe", f"{message}: {cause(problem)}", hint=hint) from None

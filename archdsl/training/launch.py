@@ -34,9 +34,11 @@ from .fitting import Look, Plan, look_at, plan_of
 from .hardware import advising_on_memory, best_precision, cause, choose_device, is_out_of_memory, seeded, tuned_process
 from .loop import Trainer
 from .models import first_model, placed, sped_up, verify
+from .parts import is_under
 from .progress import Display
 from .request import Request
 from .run import Run, locked, opened
+from .whitening import PIXELS, whiten
 
 
 @tuned_process()
@@ -64,8 +66,11 @@ def start(request: Request, look: Look = look_at) -> Run:
             require_training_size(model, how, task)
             stores = stores_of(data, how, task)
             how = how and normalised(how, settings.recipe, stores[TRAIN])
+            if how and (label := settings.recipe.whiten) and not _is_pretrained(label, request, plan):
+                count = max(1, PIXELS // (how.input[1] * how.input[2]))
+                whiten(model, label, *_sample(stores[TRAIN], how, task, count))
             model = sped_up(model, network, settings, distributed)
-            sample = _sample(stores[TRAIN], how, task, distributed)
+            sample = _sample(stores[TRAIN], how, task, settings.recipe.images_at_once(distributed.size))
             verify(model, sample, display)
             precision = distributed.from_leader(_precision(model, sample, task))
             record, files = _record(request, plan, precision=precision, preprocessing=how, outputs=outputs)
@@ -73,7 +78,7 @@ def start(request: Request, look: Look = look_at) -> Run:
             run.module, run.loss = request.module, request.loss
             trainer = Trainer(run, task, model, stores, distributed, display, request.on_epoch)
             with locked(run.folder) if distributed.leads else nullcontext(), noting_unreadable(run):
-                if record.pretrained or record.module:
+                if record.pretrained or record.module or record.recipe.whiten:
                     trainer.save()  # so that resuming never needs those first weights again
                 return _train(trainer, plan.program, data)
 
@@ -93,6 +98,11 @@ def _record(request: Request, plan: Plan, **measured: Any) -> tuple[Record, dict
         tensorboard=request.tensorboard,
     )
     return record, {**specs, **data_files(plan.data.held_out, plan.manifest)}
+
+
+def _is_pretrained(label: str, request: Request, plan: Plan) -> bool:
+    is_loaded = any(not part or is_under(label, part) for part in plan.sources)
+    return is_loaded and not any(is_under(label, part) for part in request.reset)
 
 
 def _task(settings: Settings, outputs: Outputs, network: Network | None, device: torch.device, loss: Any) -> Task:
@@ -179,15 +189,16 @@ def resume(
         model = sped_up(model, network, record, distributed)
         trainer = Trainer(run, task, model, stores, distributed, display, on_epoch)
         trainer.restore()
-        verify(model, _sample(stores[TRAIN], record.preprocessing, task, distributed), display)
+        count = record.recipe.images_at_once(distributed.size)
+        verify(model, _sample(stores[TRAIN], record.preprocessing, task, count), display)
         return _train(trainer, program, divided)
 
 
-def _sample(store: Batches, how: Preprocessing | None, task: Task, distributed: Distributed) -> tuple[Tensor, ...]:
-    """A batch of the size that the model will see."""
-    count = min(len(store), task.recipe.images_at_once(distributed.size))
+def _sample(store: Batches, how: Preprocessing | None, task: Task, count: int) -> tuple[Tensor, ...]:
+    """A batch of up to `count` samples from all over the store."""
+    count = min(len(store), count)
     batch = next(store.batches([torch.arange(count) * len(store) // count]))
-    inputs = Pipeline(how, distributed.device)(*batch).inputs
+    inputs = Pipeline(how, task.device)(*batch).inputs
     if not how:
         return inputs
     rows, columns = training_size(task.recipe.augment, how)

@@ -17,6 +17,7 @@ from ..data.augment import Pipeline
 from ..data.images import UnreadableError
 from ..data.samples import TRAIN, VALIDATION
 from ..data.store import Batches
+from ..data.transforms import training_size
 from ..data.visits import with_repeats
 from ..diagnostics import error
 from ..fastpath import tuning
@@ -28,9 +29,11 @@ from .distributed import Distributed
 from .evaluation import Scorer
 from .feeding import augmenting
 from .ladder import Ladder
-from .optimizer import Optimizer, enter_training, rate_factor
+from .optimizer import Optimizer
+from .parts import enter_training
 from .progress import Display
 from .run import Run, load_tensors, save_tensors
+from .schedule import Timeline, rate_factor, size_at
 from .step import Step
 from .stopping import Signals, Stopped
 
@@ -76,6 +79,7 @@ class Trainer:
         least = 2 * distributed.size if has_batch_norm else max(2, distributed.size)
         self.sizes = batch_sizes(len(stores[TRAIN]), recipe.batch, least)
         self.steps = recipe.epochs * len(self.sizes)
+        self.timeline = Timeline(len(self.sizes), self.steps)
         self.step, self.seconds = 0, 0.0  # the seconds are those of this epoch
         self.history: list[dict[str, float]] = []
         self.signals = Signals()
@@ -114,8 +118,9 @@ class Trainer:
         started = time.perf_counter() - self.seconds
         batches = store.batches(own_order, own_seeds, self.transform)
         for (images, labels), own, size in zip(batches, own_draws, self.sizes[done:], strict=True):
-            factor = rate_factor(self.recipe.schedule, self.step, len(self.sizes), self.steps)
+            factor = rate_factor(self.recipe.schedule, self.step, self.timeline)
             self.optimizer.set_rate(factor)
+            self._set_size()
             self._seed_dropout()
             batch, is_full = (images, labels, own, size), size == self.sizes[0]
             if is_full:
@@ -137,6 +142,13 @@ class Trainer:
         if self.task.tallied:
             metrics[f"train_{self.task.tallied}"] = tally / len(store)
         self._finish_epoch({**metrics, "seconds": seconds, "images_per_second": len(store) / seconds}, title)
+
+    def _set_size(self) -> None:
+        if self.recipe.resolution and (how := self.record.preprocessing):
+            size = size_at(self.recipe.resolution, training_size(self.recipe.augment, how), self.step, self.timeline)
+            if size != self.work.size:
+                self.work.size = size
+                self.ladder.release()
 
     def _steps_taken(self) -> int:
         """The same as `step`, unless earlier epochs had more steps than they now would."""
@@ -246,7 +258,10 @@ class Trainer:
 
     def restore(self) -> None:
         if not (self.run.folder / CHECKPOINT).exists():
-            if not (self.record.pretrained or self.record.module) and len(self.run.metrics()) <= 1:
+            if (
+                not (self.record.pretrained or self.record.module or self.recipe.whiten)
+                and len(self.run.metrics()) <= 1
+            ):
                 return  # it stopped before its first save, and the seed gives the same first weights again
             hint = f"start a new run, with --pretrained {self.run.folder} to keep its weights"
             raise error("run", f"{self.run.folder} has no {CHECKPOINT} to resume from", hint=hint)

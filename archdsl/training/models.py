@@ -7,16 +7,18 @@ from torch.nn.parameter import is_lazy
 from ..diagnostics import error
 from ..fastpath import disagreement, fast_path_of, optimized
 from ..ir import Network, layers_of, unused_layers
+from ..ir.recipe import KINDS_OF_WEIGHT
 from ..runs.record import Settings
 from ..runtime import build
 from . import pretrained
 from .distributed import Distributed
 from .fitting import Plan
 from .hardware import cause
-from .optimizer import enter_training, freeze, require_labels
+from .parts import enter_training, freeze, require_labels
 from .placement import place
 from .progress import Display
 from .request import Request
+from .whitening import whitening_layer
 
 CHECKED_IMAGES = 4  # the plain path is slow, and may need far more memory than the fast one
 COPIES_TO_TRAIN = 4  # the weights, their gradients, the optimiser's state and a copy to check the fast path on
@@ -30,7 +32,10 @@ def first_model(request: Request, plan: Plan, on_cpu: bool) -> tuple[nn.Module, 
     if model is None:
         model = build(network := plan.program.network, COPIES_TO_TRAIN if on_cpu else 1)
     require_labels(recipe.freeze, model, "freeze")
-    require_labels(recipe.lr_scale, model, "lr_scale")
+    for setting in ("lr_scale", "no_decay", "optimizers"):
+        require_labels(getattr(recipe, setting), model, setting, also=KINDS_OF_WEIGHT)
+    if recipe.whiten:
+        whitening_layer(model, recipe.whiten)
     remarks = pretrained.load_all(model, network, plan.sources, request.reset, plan.settings.classes)
     if network:
         _require_loaded(model, network)
@@ -56,7 +61,7 @@ def placed(model: nn.Module, network: Network | None, settings: Settings, distri
     recipe = settings.recipe
     if recipe.batch < distributed.size:
         raise error("recipe", f"a batch of {recipe.batch} can't be shared among {distributed.size} processes")
-    freeze(model, [*recipe.freeze, *(_idle_layers(network, "loss" in settings.digests) if network else ())])
+    freeze(model, [*recipe.frozen(), *(_idle_layers(network, "loss" in settings.digests) if network else ())])
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise error("recipe", "there is nothing to train: the network has no weights, or all are frozen")
     model = place(model, distributed.device, settings.optimize and network is not None)

@@ -17,7 +17,7 @@ from ..interop.hubs import FORMS, hub_model, is_hub_name
 from ..ir import Network
 from ..ir.recipe import Preprocessing
 from .heads import with_rows_by_name
-from .optimizer import is_under, require_labels
+from .parts import is_under, require_labels
 from .run import Run, load_tensors
 
 WHOLE = ""  # the label of the whole network

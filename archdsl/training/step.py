@@ -5,6 +5,7 @@ from contextlib import nullcontext
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils._pytree import tree_map_only
@@ -38,6 +39,7 @@ class Step:
         if distributed.size > 1:
             # Nothing says which weights a user's own module or loss will use.
             self.model = DistributedDataParallel(model, find_unused_parameters=task.runs_foreign_code)
+        self.size: tuple[int, ...] | None = None  # of the images, while they are smaller than the input
         self.scaler = torch.amp.GradScaler(distributed.device.type, enabled=precision == "fp16")
         self.totals = torch.zeros(2, device=distributed.device)  # the loss and the task's tally, summed over samples
         self.scaler.scale(self.totals)  # makes its tensors now, so that a first step can be undone
@@ -79,6 +81,8 @@ class Step:
             self.scaler._per_optimizer_states.clear()
 
     def _loss(self, batch: Batch) -> Tensor:
+        if self.size:
+            batch = batch._replace(inputs=(F.interpolate(batch.inputs[0], self.size, mode="bilinear", antialias=True),))
         with autocast(self.distributed.device, self.precision):
             outputs = self.model(*batch.inputs)
         loss, totals = self.task.training_loss(outputs, batch)

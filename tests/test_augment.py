@@ -151,7 +151,10 @@ def test_trivial_augment_has_torchvisions_operations_at_every_scale():
         (RandAugment(magnitude=9, std=2, style="timm"), timms("rand-m9-mstd2-inc1")),
         (ColorJitter(brightness=0.4, contrast=0.3, saturation=1.2, hue=0.1), v2.ColorJitter(0.4, 0.3, 1.2, 0.1)),
         (Rotate(degrees=40), v2.RandomRotation(40, InterpolationMode.BILINEAR, fill=FILL)),
-        (RandomResizedCrop(interpolation="bicubic"), v2.RandomResizedCrop((20, 28), interpolation=3)),
+        (
+            RandomResizedCrop(interpolation="bicubic"),
+            v2.RandomResizedCrop((20, 28), ratio=(1.4 * 3 / 4, 1.4 * 4 / 3), interpolation=3),
+        ),
     ],
 )
 def test_a_step_changes_images_as_much_as_its_reference(step, reference):
@@ -176,6 +179,7 @@ def test_boxes_lie_as_torchvisions_do(size):
 def test_a_crop_of_a_batch_is_torchvisions():
     images, pipeline = torch.rand(20, 9, 12, 1), pipeline_of(RandomResizedCrop(), shape=(1, 9, 12))
     draws = pipeline.draw(np.arange(20), np.random.default_rng(0))
+    assert 0.85 < (draws[:, 0, 3] / draws[:, 0, 2]).median() / (12 / 9) < 1.15
     boxes = zip(images.permute(0, 3, 1, 2), draws[:, 0].long().tolist(), strict=True)
     expected = torch.stack([v2.functional.resized_crop(image, *box, (9, 12)) for image, box in boxes])
     torch.testing.assert_close(pipeline(images, torch.zeros(20), draws).inputs[0], expected)
@@ -299,7 +303,7 @@ def train(spec, monkeypatch):
 
     def go(data, augment, text=TINY, **settings):
         seen.clear()
-        settings = {"train.augment": augment, "train.normalize": "none", **settings}
+        settings |= {"train.augment": augment, "train.normalize": "none"} if augment else {}
         options = {"optimize": False, "precision": "float32", "quiet": True, "device": "cpu"}
         return seen, archdsl.train(spec(text), data, epochs=2, set=settings, **options)
 
@@ -326,6 +330,21 @@ def test_segmentation_takes_every_step(train):
     assert seen[0].shape[2:] == (4, 4) and np.isfinite(run.metrics()[-1]["train_loss"])
     with pytest.raises(ArchError, match="threshold needs classes or tags"):
         train("set", steps, network, **{"train.loss": "bce(0.2)"})
+
+
+@pytest.mark.filterwarnings("ignore:the centre crop")
+@pytest.mark.parametrize(
+    ("name", "small", "side"),
+    [("a3", {"depths": [1]}, 160), ("deit", {"width": 12, "depth": 2, "heads": 2, "patch": 56}, 224)],
+)
+def test_a_published_recipe_is_short_and_trains(train, name, small, side):
+    page = (Path(__file__).parents[1] / "docs/augmentation.md").read_text()
+    text = page.partition(f"# {name}.arch\n")[2].partition("```")[0]
+    assert 0 < len(text.splitlines()) < 20
+    data = make_folder(Path("set"), 2, sizes=[(230, 240), (250, 230)])
+    seen, run = train(data, None, text, **small)
+    assert seen[0].shape == (3, 3, side, side) and run.record.input == (3, 224, 224)
+    assert np.isfinite([[epoch["train_loss"], epoch["test_loss"]] for epoch in run.metrics()]).all()
 
 
 def test_a_network_of_one_size_refuses_smaller_crops(train):

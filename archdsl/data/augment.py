@@ -56,7 +56,7 @@ class Pipeline:
             if isinstance(step, Mixing):
                 draws[:, index, 0] = random.beta(step.alpha, step.alpha, count)
             elif isinstance(step, RandomResizedCrop):
-                draws[:, index] = random_boxes(step, self.size, count, random)
+                draws[:, index] = random_boxes(step, self.size, count, random, self.size[1] / self.size[0])
             elif isinstance(step, Flip | VerticalFlip) and step.alternating:
                 first = np.random.default_rng([seed, index, 0, 2]).integers(2, size=order.max() + 1)
                 draws[:, index, 0] = (first[order] + epoch) % 2

@@ -80,7 +80,8 @@ class Transform:
         for step in self.steps:
             match step:
                 case RandomResizedCrop():
-                    window, size = _window(step, pixels, random), crop_size(step, self.how)
+                    size = crop_size(step, self.how)
+                    window = _window(step, pixels, random, size[1] / size[0])
                     pixels = resized(pixels[window], size, step.interpolation)
                     mask = None if mask is None else resized(mask[window][..., None], size, "nearest")[..., 0]
                 case RandomErasing():
@@ -109,9 +110,9 @@ class Transform:
 
 
 def _window(
-    step: RandomResizedCrop | RandomErasing, pixels: np.ndarray, random: np.random.Generator
+    step: RandomResizedCrop | RandomErasing, pixels: np.ndarray, random: np.random.Generator, aspect: float = 1.0
 ) -> tuple[slice, slice]:
-    top, left, height, width = random_boxes(step, pixels.shape[:2], 1, random)[0]
+    top, left, height, width = random_boxes(step, pixels.shape[:2], 1, random, aspect)[0]
     return slice(top, top + height), slice(left, left + width)
 
 

@@ -166,6 +166,7 @@ def measure_inference(found: Mapping[str, Contender], precision: str, report: Ca
         return _figures(seconds, works, inputs[0])
     plain = next(contender.module for name, contender in found.items() if name != OURS)
     live = works.pop(OURS)
+    inputs = [x.contiguous() for x in inputs]  # as the engines take them
     works = {OURS: partial(Snapshot(module, precision), *inputs), LIVE: live, **works}
     others, problems = engines(plain, inputs, precision)
     for problem in problems:

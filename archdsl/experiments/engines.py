@@ -42,7 +42,6 @@ def engines(model: nn.Module, inputs: Sequence[Tensor], precision: str) -> tuple
     makers = {name: make for name, make in makers.items() if find_spec(name.lower()) and find_spec("onnxscript")}
     found: dict[str, Engine] = {}
     problems = []
-    inputs = [x.contiguous() for x in inputs]
     with tempfile.TemporaryDirectory() as folder, torch.no_grad():
         file, expected = Path(folder, "model.onnx"), outputs_of(list(outputs_of(model(*inputs)).values()))
         for name, make in makers.items():

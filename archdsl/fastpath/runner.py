@@ -5,7 +5,7 @@ import hashlib
 import threading
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, fx, nn
@@ -23,6 +23,8 @@ from .plan import Plan
 HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 FAST, PLAIN = "fast", "plain"
 MOST_PLANS = 16
+
+T = TypeVar("T")
 
 # One for all runners, since those of a snapshot pack its weights into the same memory.
 _planning = threading.RLock()
@@ -43,6 +45,11 @@ def signature(x: Any) -> Any:
     if type(x) is nn.Parameter or type(x) is Tensor:
         return (x.shape, x.stride(), x.dtype, x.device, x.requires_grad) if x.layout is torch.strided else id(x)
     return x if type(x) is int else type(x)
+
+
+def with_latest(table: dict[Any, T], key: Any, value: T) -> dict[Any, T]:
+    """A copy with one more entry and only the latest others, as other threads may be reading the old one."""
+    return dict([*table.items(), (key, value)][-MOST_PLANS:])
 
 
 def _is_gpu(device: torch.device) -> bool:
@@ -117,7 +124,7 @@ class Runner:
 
     def _keep(self, key: Any, plan: Plan | None) -> None:
         with _planning:
-            self.plans = dict([*self.plans.items(), (key, plan)][-MOST_PLANS:])
+            self.plans = with_latest(self.plans, key, plan)
 
     def _name(self, inputs: Sequence[Any], modes: Any) -> str:
         """Inputs within an octave of each other share a verdict."""

@@ -13,7 +13,7 @@ from ..diagnostics import error
 from .any_module import CPU, can_capture, captured, listening, run_graph
 from .module import fast_path_of, is_hooked
 from .plan import Plan
-from .runner import MOST_PLANS, Runner, is_eager, signature
+from .runner import Runner, is_eager, signature, with_latest
 
 
 class _Shortcut(NamedTuple):
@@ -142,9 +142,9 @@ class Snapshot(nn.Module):
             is_same = before and before.plan is shortcut.plan
             pairs = zip(before.inputs, shortcut.inputs, strict=True) if before and is_same else ()
             if is_sure or (is_same and all(a is b or (type(a) is int and a == b) for a, b in pairs)):
-                self._shortcuts = dict([*self._shortcuts.items(), (key, shortcut)][-MOST_PLANS:])
+                self._shortcuts = with_latest(self._shortcuts, key, shortcut)
             else:
-                self._unconfirmed = dict([*self._unconfirmed.items(), (key, shortcut)][-MOST_PLANS:])
+                self._unconfirmed = with_latest(self._unconfirmed, key, shortcut)
 
 
 def _widened(y: Tensor) -> Tensor:

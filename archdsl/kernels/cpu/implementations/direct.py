@@ -4,14 +4,14 @@ Its transpose is a convolution too, once for each remainder of the position by t
 """
 
 from functools import partial
-from itertools import product
+from itertools import pairwise, product
 from math import gcd
 from typing import NamedTuple
 
 import torch
 
 from .. import tiles
-from ..blocking import Blocking, Geometry, geometry_of, layout_of, multiply
+from ..blocking import Blocking, Geometry, evened, geometry_of, layout_of, multiply
 from ..jit import Code, Count, Kernel, Worker
 from ..ports import Port, clear, opened
 from ..program import Program, Scratch, workers_for
@@ -111,14 +111,27 @@ def convolve(by_tiles: bool, program: Program, problem: Problem, operands: Opera
                 program.phase.launch(_write_zeros(), job, ports.workers, scratch)
 
 
+def _fairest_panel(targets: int) -> int:
+    """The width that leaves the busiest worker the least to do. Four vectors run fastest, so they count for less."""
+    threads, lanes = torch.get_num_threads(), current().lanes
+
+    def load(vectors: int) -> float:
+        panel = evened(targets, vectors * lanes, lanes)
+        count = parts(targets, panel)
+        edges = [min(targets, count * worker // threads * panel) for worker in range(threads + 1)]
+        return max(stop - start for start, stop in pairwise(edges)) * (0.96 if vectors == 4 else 1)
+
+    return lanes * min((4, 3, 6, 5), key=load)
+
+
 def _blocking(geometry: Geometry, by_tiles: bool, problem: Problem) -> Blocking:
     bf16, lanes = problem.bf16 and current().bf16_dot, current().lanes
     taps = geometry.layout.rows * geometry.layout.columns
     chunk = max(lanes, DEPTH * (2 if bf16 else 1) // taps // lanes * lanes)
+    if not by_tiles:
+        return Blocking(None, False, 1024, chunk, _fairest_panel(geometry.targets), bf16)
     widest = 6 * lanes if min(chunk, geometry.sources) * taps <= 96 else 4 * lanes
     panel = widest if in_vectors(geometry.targets) <= widest else 4 * lanes
-    if not by_tiles:
-        return Blocking(None, False, 1024, chunk, panel, bf16)
     row = geometry.sources * taps + geometry.targets
     fewest = 96 if geometry.sources * geometry.targets * taps > FEW_WEIGHTS // 4 else 48
     return Blocking(None, True, min(240, max(fewest, BLOCK_FLOATS // row // 24 * 24)), chunk, panel, bf16)

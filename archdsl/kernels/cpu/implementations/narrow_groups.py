@@ -52,7 +52,7 @@ def convolve(merged: int, algorithm: Algorithm, program: Program, problem: Probl
 def narrow_groups(problem: Problem) -> dict[str, Algorithm]:
     groups, enough = problem.groups, max(8, current().lanes)
     width = min(problem.inputs, problem.outputs) // groups
-    if groups == 1 or width >= enough or groups == problem.inputs == problem.outputs:
+    if groups == 1 or width >= enough or problem.is_depthwise:
         return {}
     merged = next((count for count in range(2, groups) if groups % count == 0 and count * width >= enough), groups)
     wider = candidates(problem._replace(groups=groups // merged))

@@ -187,8 +187,9 @@ class Task:
         scores = self.scores(outputs)
         loss = self.own_loss(outputs, batch) * len(scores) if self.function else self.mixed_losses(scores, batch).sum()
         totals = torch.stack([loss.detach(), _mixed(partial(self.tally, scores.detach()), batch).sum()])
-        for key, weight in () if self.function else self.side_weights.items():
-            loss = loss + weight * self.mixed_losses(self.scores(outputs, key), batch).sum()
+        if not self.function:
+            for key, weight in self.side_weights.items():
+                loss = loss + weight * self.mixed_losses(self.scores(outputs, key), batch).sum()
         return loss, totals
 
     def mixed_losses(self, scores: Tensor, batch: Batch) -> Tensor:

@@ -38,7 +38,7 @@ from .step import Step
 from .stopping import Signals, Stopped
 
 SAVE_SECONDS = 600  # inside a long epoch
-# Saving waits until training has run this many times as long as the last save took, which matters for short epochs.
+# Saving and drawing wait until training has run this many times as long as they last took, for short epochs' sake.
 SAVE_RATIO = 20
 # A GPU runs ahead of Python, and looking at the loss makes Python wait for it.
 GPU_STEPS_BETWEEN_CHECKS = 50
@@ -84,6 +84,7 @@ class Trainer:
         self.history: list[dict[str, float]] = []
         self.signals = Signals()
         self.saved_at, self.save_seconds = time.perf_counter(), 0.0
+        self.next_drawing = 0.0
 
     def train(self) -> None:
         models = [self.model, self.result]
@@ -222,7 +223,9 @@ class Trainer:
         if is_best:
             save_tensors(self.run.folder / BEST, self.result.state_dict())
         self.run.write_metrics(self.history)
-        self._draw()
+        if (start := time.perf_counter()) > self.next_drawing or self._is_over():
+            self._draw()
+            self.next_drawing = start + SAVE_RATIO * (time.perf_counter() - start)
         if self.record.tensorboard:
             board = require("torch.utils.tensorboard", "tensorboard", "TensorBoard")
             # purge_step hides what a run that was killed had logged after its checkpoint.

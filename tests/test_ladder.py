@@ -16,6 +16,7 @@ import archdsl
 from archdsl import ArchError
 from archdsl.fastpath import fast_path_of, tuning
 from archdsl.training import evaluation, ladder, loop, models, step
+from archdsl.training.checking import CHECKED_IMAGES
 
 # 24 training images, so each of the two epochs has three full batches and a short one.
 FULL_STEPS = 6
@@ -25,7 +26,7 @@ FULL_STEPS = 6
 def rig(request, spec, tmp_path, monkeypatch, capsys):
     """A tiny run. Its "fast path" is only a switch, so that every rung must give the very same weights."""
     device, job = request.param, (spec(TINY), make_folder(tmp_path / "colours", 10))
-    path, replays = SimpleNamespace(enabled=True), []
+    path, replays = SimpleNamespace(enabled=True, is_nearly_whole=lambda: False), []
     mended = fake_cuda.install(monkeypatch) if device == "cpu" else None
     replay = torch.cuda.CUDAGraph.replay
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: replays.append(replay(graph)))
@@ -209,7 +210,7 @@ def test_a_kernel_that_fails_in_the_first_check(rig, monkeypatch):
 @pytest.fixture
 def compiler(rig, monkeypatch, tmp_path):
     """A stand-in for torch.compile, and a clock on which a step takes `usual` seconds without it, or `compiled`."""
-    fake = SimpleNamespace(usual=1000.0, compiled=500.0, sizes=[], built=0, fails=False)
+    fake = SimpleNamespace(usual=1000.0, compiled=500.0, sizes=[], built=0, fails=False, is_wrong=False)
 
     def compile(model, **options):
         def forward(x):
@@ -217,7 +218,7 @@ def compiler(rig, monkeypatch, tmp_path):
             y = model(x)
             if fake.fails:
                 raise RuntimeError("no C++ compiler")
-            return y
+            return 1.1 * y - 0.1 * y.detach() if fake.is_wrong else y
 
         fake.built += 1
         return forward
@@ -249,18 +250,24 @@ def test_compiling_is_timed_in_a_long_run_and_kept_if_faster(rig, compiler, caps
     compiler.usual, compiler.compiled = usual, compiled
     rig.assert_same(rig.train("adamw"), expected)
     assert ("using torch.compile in a CUDA graph" in capsys.readouterr().err) == is_used
-    assert set(compiler.sizes) == ({7} if is_timed else set())  # a short batch or scoring would compile again
+    assert set(compiler.sizes) - {CHECKED_IMAGES} == (
+        {7} if is_timed else set()
+    )  # a short batch or scoring would compile again
     compiler.built = 0
     rig.train("adamw")
     assert "timing" not in capsys.readouterr().err
     assert compiler.built == is_used
 
 
-def test_a_compiler_that_fails_costs_one_line(rig, compiler):
+@pytest.mark.parametrize(
+    ("fault", "cause"), [("fails", "no C++ compiler)"), ("is_wrong", "it disagrees with the plain")]
+)
+def test_a_compiler_that_fails_or_gives_wrong_gradients_costs_one_line(rig, compiler, fault, cause):
     expected = rig.eager()
-    compiler.fails = True
+    setattr(compiler, fault, True)
     rig.assert_same(rig.train(), expected)
-    assert rig.warnings() == ["warning: torch.compile is left out (no C++ compiler)"]
+    (warning,) = rig.warnings()
+    assert warning.startswith(f"warning: torch.compile is left out ({cause}")
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
@@ -277,7 +284,7 @@ def test_a_really_compiled_run_equals_a_plain_one_and_resumes(net, tmp_path, mon
     expected, graphs, timed = archdsl.train(*job, optimize=False, **options), [], ladder.Ladder._seconds
     # Inductor would take a CPU a quarter of a minute.
     backend = torch._dynamo.lookup_backend("aot_eager" if device == "cpu" else "inductor")
-    counting = partial(torch.compile, backend=lambda graph, inputs: graphs.append(graph) or backend(graph, inputs))
+    counting = partial(torch.compile, backend=lambda graph, inputs, **_: graphs.append(graph) or backend(graph, inputs))
     monkeypatch.setattr(torch, "compile", counting)
     monkeypatch.setattr(ladder, "LONG_RUN_STEPS", 0)
     monkeypatch.setattr(
@@ -299,7 +306,7 @@ def test_a_really_compiled_run_equals_a_plain_one_and_resumes(net, tmp_path, mon
     printed = capsys.readouterr().err
     assert (printed.count("timing torch.compile"), printed.count("using torch.compile")) == (1, 2)
     assert "warning" not in printed
-    assert len(graphs) == 1
+    assert len(graphs) == 2  # one of them for the check
 
 
 def test_the_real_fast_path_is_switched_off_when_it_fails(spec, tmp_path, always_fast, monkeypatch, capsys):

@@ -10,6 +10,7 @@ from ..diagnostics import error
 from ..ir import MAIN
 
 SOFTMAX, LOG_SOFTMAX, SIGMOID, BOUNDED = "softmax", "log_softmax", "sigmoid", "bounded"
+UNSCALABLE = "unscalable"  # a plain module with no last layer that could undo a regression's standardisation
 # By the names of autograd's nodes. These leave a value within the range of those that it came from.
 _PASSING = ("View", "UnsafeView", "Reshape", "Squeeze", "Unsqueeze", "Clone", "Alias", "Permute", "Upsample", "Mean")
 _BOUNDED = ("Relu", "Tanh", "Hardtanh", "Hardsigmoid", "Softplus", "Exp", "Abs", "Clamp")

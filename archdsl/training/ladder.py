@@ -6,14 +6,17 @@ from functools import cached_property, partial
 from typing import Any, NamedTuple, Protocol, TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ..diagnostics import ArchError
 from ..fastpath import fast_path_of, tuning
 from ..fastpath.cuda_graph import EAGER_STEPS, CudaGraph
+from ..fastpath.module import FastPath
 from .backup import Backup, State, difference
+from .checking import difference_from_eager, to_check_on
 from .distributed import Distributed
 from .hardware import cause, is_out_of_memory
+from .own_module import TrainerCall, trainer_call_of
 from .placement import compiles_correctly
 
 T = TypeVar("T")
@@ -30,6 +33,9 @@ class Work(Protocol):
     """All that the ladder knows of a step."""
 
     model: Callable[..., Any]  # what `backward` calls, which the ladder may replace by a compiled form
+
+    def inputs(self, *batch: Any) -> tuple[Tensor, ...]:
+        """What `model` gets of a batch."""
 
     def backward(self, *batch: Any) -> None:
         """Compute the gradients. It may change only the tensors of `statistics`."""
@@ -54,6 +60,10 @@ class Rung(NamedTuple):
         return f"{self.kernels} in a CUDA graph" if self.captures else self.kernels
 
 
+def _switch_of(model: nn.Module) -> FastPath | TrainerCall | None:
+    return fast_path_of(model) or trainer_call_of(model)
+
+
 class Ladder:
     """Runs `work`, which trains `models[0]`. The other models are copies of it that are only scored."""
 
@@ -67,8 +77,8 @@ class Ladder:
     ) -> None:
         self.work, self.models, self.device, self.say = work, models, distributed.device, say
         self.uncompiled = work.model
-        path = fast_path_of(models[0])
-        kernels = [OURS, TORCH] if path and path.enabled else [TORCH]
+        path, switch = fast_path_of(models[0]), _switch_of(models[0])
+        kernels = [OURS, TORCH] if switch and switch.enabled else [TORCH]
         manners = [True, False] if optimize and distributed.can_capture else [False]
         self.rungs = [Rung(name, captures) for captures in manners for name in kernels]
         if distributed.size > 1:  # a process that took a step again would leave the others waiting
@@ -101,7 +111,7 @@ class Ladder:
         return self._descending(attempt)
 
     def consider_compiling(self, *batch: Any, steps: int, identity: str) -> None:
-        """Once, on a full batch: put torch.compile on top if a run of `steps` repays it and it is timed faster."""
+        """Once, on a full batch: put torch.compile on top if a run of `steps` repays it, and it is faster and right."""
         if not self.may_compile or steps < LONG_RUN_STEPS:
             return
         self.may_compile = False
@@ -112,6 +122,7 @@ class Ladder:
             if usual * steps >= LONG_RUN_SECONDS:
                 self.say("timing torch.compile too, as this run is long; compiling may take some minutes")
                 if self._seconds(Rung(COMPILED, self.rungs[0].captures), batch) * tuning.MARGIN < usual:
+                    self._require_agreement(batch)
                     return {COMPILED: lambda: None}
             return {"uncompiled": lambda: None}
 
@@ -123,6 +134,13 @@ class Ladder:
         if choice == COMPILED:
             self.rungs.insert(0, Rung(COMPILED, self.rungs[0].captures))
             self.say(f"using {self.rungs[0]}, which was timed fastest")
+
+    def _require_agreement(self, batch: Sequence[Any]) -> None:
+        """Inductor has had wrong gradients. In mixed precision rounding would hide them, so this compiles once more."""
+        self.release()
+        compiled = partial(torch.compile, dynamic=False, options={"fallback_random": True})
+        if problem := difference_from_eager(self.models[0], compiled, to_check_on(self.work.inputs(*batch))):
+            raise RuntimeError(f"it disagrees with the plain module: {problem}")
 
     def _descending(self, attempt: Callable[[], T]) -> T:
         """`attempt` on the highest rung where it works. A failure on them all is no rung's fault, and is raised."""
@@ -161,8 +179,8 @@ class Ladder:
     def _use(self, kernels: str) -> None:
         self.work.model = self._compiled if kernels == COMPILED else self.uncompiled
         for model in self.models:
-            if path := fast_path_of(model):
-                path.enabled = kernels == OURS
+            if switch := _switch_of(model):
+                switch.enabled = kernels == OURS
 
     def _attempt(self, batch: Sequence[Any], is_full: bool) -> bool:
         """Replay the whole step, or else compute its gradients, and say which. A failure changes nothing."""

@@ -10,14 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..data.augment import Pipeline
+from ..data.augment import Batch, Pipeline
 from ..data.catalog import place_of
 from ..data.samples import CUSTOM, TRAIN, DataSet
 from ..data.store import Batches
 from ..data.transforms import training_size
 from ..diagnostics import ArchError, error
 from ..elaborate import Program
-from ..fastpath import fast_path_of
 from ..ir import Network, dims_text
 from ..ir.recipe import Preprocessing
 from ..runs.folder import require_free, stored_specs
@@ -33,11 +32,13 @@ from .feeding import normalised, require_training_size, stores_of, unscaled
 from .fitting import Look, Plan, look_at, plan_of
 from .hardware import advising_on_memory, best_precision, cause, choose_device, is_out_of_memory, seeded, tuned_process
 from .loop import Trainer
-from .models import first_model, placed, sped_up, verify
-from .parts import is_under
+from .models import first_model, is_fast, placed, sped_up, verify
+from .own_module import borrowed, checked_endings
+from .parts import enter_training, is_under
 from .progress import Display
 from .request import Request
 from .run import Run, locked, opened
+from .units import from_own_units
 from .whitening import PIXELS, whiten
 
 
@@ -46,7 +47,7 @@ def start(request: Request, look: Look = look_at) -> Run:
     out = None if request.out is None else Path(request.out)
     if out:
         require_free(out)
-    with Distributed(choose_device(request.device)) as distributed:
+    with Distributed(choose_device(request.device)) as distributed, borrowed(request.module):
         display, device = Display(distributed.leads and not request.quiet), distributed.device
         plan = plan_of(request, look)
         settings, data = plan.settings, plan.data
@@ -68,9 +69,13 @@ def start(request: Request, look: Look = look_at) -> Run:
             how = how and normalised(how, settings.recipe, stores[TRAIN])
             if how and (label := settings.recipe.whiten) and not _is_pretrained(label, request, plan):
                 count = max(1, PIXELS // (how.input[1] * how.input[2]))
-                whiten(model, label, *_sample(stores[TRAIN], how, task, count))
-            model = sped_up(model, network, settings, distributed)
-            sample = _sample(stores[TRAIN], how, task, settings.recipe.images_at_once(distributed.size))
+                whiten(model, label, *_sample(stores[TRAIN], how, task, count).inputs)
+            batch = _sample(stores[TRAIN], how, task, settings.recipe.images_at_once(distributed.size))
+            if not network:  # it may have been trained on these targets before
+                from_own_units(model.eval(), batch, outputs)
+                enter_training(model, settings.recipe.freeze)
+            sample = batch.inputs
+            model = sped_up(model, network, settings, distributed, len(sample[0]))
             verify(model, sample, display)
             precision = distributed.from_leader(_precision(model, sample, task))
             record, files = _record(request, plan, precision=precision, preprocessing=how, outputs=outputs)
@@ -122,6 +127,8 @@ def _endings(model: nn.Module, settings: Settings, data: DataSet, device: torch.
         message = f"the module fails on images of {dims_text(settings.input)}: {cause(problem)}"
         raise error("input", message, hint="give its input, as in set={'input': (3, 224, 224)}") from None
     TASKS[settings.task].check_output(shape, settings.input, len(settings.classes), data.name)
+    if "module" in settings.digests:
+        endings = checked_endings(model, endings, settings, device)
     return endings
 
 
@@ -154,6 +161,8 @@ def resume(
     if run.is_finished():
         with suppress(ArchError, OSError), locked(run.folder):  # it may be in use, or read-only
             remove_scratch_files(run.folder)
+        if run.module is not None:
+            run.hand_back(run.weights())
         display.say(f"{run.folder} has already finished")
         return run
     for name, keyword in (("module", "model"), ("loss", "loss")):
@@ -161,8 +170,8 @@ def resume(
             had = "a" if name in record.digests else "no"
             hint = f"give the same to archdsl.resume(run, data, {keyword}=...)" if had == "a" else None
             raise error("run", f"{run.folder} was started with {had} Python {name}", hint=hint)
-    if run.loss is not None and object_digest(run.loss) != record.digests["loss"]:
-        display.warn("the loss function, or a number that it refers to, is not as it was when the run started")
+    if run.loss is not None and object_digest(run.loss, without=run.module) != record.digests["loss"]:
+        display.warn("the loss function, or something that it refers to, is not as it was when the run started")
     program = None if record.module else run.program()
     network = program.network if program else None
     with noting_unreadable(run):
@@ -172,6 +181,7 @@ def resume(
         Distributed(choose_device(device)) as distributed,
         advising_on_memory(record.recipe.batch),
         seeded(record.seed, distributed.device),
+        borrowed(run.module),
         locked(run.folder) if distributed.leads else nullcontext(),
         noting_unreadable(run),
     ):
@@ -186,36 +196,35 @@ def resume(
             outputs = Outputs(endings=_endings(model, record, divided, distributed.device))
         task = _task(record, outputs, network, distributed.device, run.loss)
         stores = stores_of(divided, record.preprocessing, task)
-        model = sped_up(model, network, record, distributed)
+        sample = _sample(
+            stores[TRAIN], record.preprocessing, task, record.recipe.images_at_once(distributed.size)
+        ).inputs
+        model = sped_up(model, network, record, distributed, len(sample[0]))
         trainer = Trainer(run, task, model, stores, distributed, display, on_epoch)
         trainer.restore()
-        count = record.recipe.images_at_once(distributed.size)
-        verify(model, _sample(stores[TRAIN], record.preprocessing, task, count), display)
+        verify(model, sample, display)
         return _train(trainer, program, divided)
 
 
-def _sample(store: Batches, how: Preprocessing | None, task: Task, count: int) -> tuple[Tensor, ...]:
+def _sample(store: Batches, how: Preprocessing | None, task: Task, count: int) -> Batch:
     """A batch of up to `count` samples from all over the store."""
     count = min(len(store), count)
-    batch = next(store.batches([torch.arange(count) * len(store) // count]))
-    inputs = Pipeline(how, task.device)(*batch).inputs
+    batch = Pipeline(how, task.device)(*next(store.batches([torch.arange(count) * len(store) // count])))
     if not how:
-        return inputs
+        return batch
     rows, columns = training_size(task.recipe.augment, how)
-    return (inputs[0][..., :rows, :columns].clone(),)
+    return batch._replace(inputs=(batch.inputs[0][..., :rows, :columns].clone(),))
 
 
 def _train(trainer: Trainer, program: Program | None, data: DataSet) -> Run:
     run, task, display, distributed = trainer.run, trainer.task, trainer.display, trainer.distributed
-    record, path = run.record, fast_path_of(trainer.model)
+    record = run.record
     for warning in program.warnings if program else ():
         display.say(str(warning))
     counts = ", ".join(f"{len(store.samples):,} {name}" for name, store in trainer.stores.items())
     display.say(f"{record.network} on {data.name} ({counts}; {task.title()}) -> {run.folder}")
     where = f"{distributed.device} x {distributed.size} processes" if distributed.size > 1 else distributed.device
-    display.say(f"{where}, {record.precision}, {'fast' if path and path.is_in_use() else 'plain'} path")
+    display.say(f"{where}, {record.precision}, {'fast' if is_fast(trainer.model) else 'plain'} path")
     trainer.train()
-    if record.module:  # it is left as its run's weights are
-        trainer.model.load_state_dict(trainer.result.state_dict())
-        trainer.model.eval()
+    run.hand_back(trainer.result.state_dict())
     return run

@@ -11,16 +11,17 @@ from ..ir.recipe import KINDS_OF_WEIGHT
 from ..runs.record import Settings
 from ..runtime import build
 from . import pretrained
+from .checking import to_check_on
 from .distributed import Distributed
 from .fitting import Plan
 from .hardware import cause
+from .own_module import TrainerCall, trainer_call_of
 from .parts import enter_training, freeze, require_labels
 from .placement import place
 from .progress import Display
 from .request import Request
 from .whitening import whitening_layer
 
-CHECKED_IMAGES = 4  # the plain path is slow, and may need far more memory than the fast one
 COPIES_TO_TRAIN = 4  # the weights, their gradients, the optimiser's state and a copy to check the fast path on
 
 
@@ -65,27 +66,42 @@ def placed(model: nn.Module, network: Network | None, settings: Settings, distri
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise error("recipe", "there is nothing to train: the network has no weights, or all are frozen")
     model = place(model, distributed.device, settings.optimize and network is not None)
+    if network is None and not fast_path_of(model):
+        TrainerCall(model)
     enter_training(model, recipe.freeze)
     return model
 
 
-def sped_up(model: nn.Module, network: Network | None, settings: Settings, distributed: Distributed) -> nn.Module:
+def sped_up(
+    model: nn.Module, network: Network | None, settings: Settings, distributed: Distributed, batch: int
+) -> nn.Module:
+    """`batch` is the number of samples in a full forward pass."""
     # The fast path has no kernels for Apple's GPUs, which also get channels-last weights wrong.
-    if not (settings.optimize and network) or distributed.device.type == "mps":
+    if not settings.optimize or distributed.device.type == "mps":
         return model
-    return optimized(model, network, replayed=distributed.can_capture and "loss" not in settings.digests)
+    if network:
+        return optimized(model, network, replayed=distributed.can_capture and "loss" not in settings.digests)
+    if call := trainer_call_of(model):
+        call.batch, call.enabled = batch, True
+    return model
+
+
+def is_fast(model: nn.Module) -> bool:
+    path, call = fast_path_of(model), trainer_call_of(model)
+    return path.is_in_use() if path else bool(call and call.enabled)
 
 
 def verify(model: nn.Module, sample: tuple[Tensor, ...], display: Display) -> None:
-    path = fast_path_of(model)
-    if not path:
+    """Switch the fast path off unless it computes what the plain module does."""
+    path = fast_path_of(model) or trainer_call_of(model)
+    if not (path and path.enabled):
         return
     try:
-        # Noise breaks the ties of flat regions, which rounding would let the two paths break differently.
-        noisy = [x + 0.1 * torch.randn_like(x) if x.is_floating_point() else x for x in sample]
-        problem = disagreement(model, *(x[:CHECKED_IMAGES] for x in noisy))
-        if not problem:
+        if isinstance(path, TrainerCall):
+            problem = path.disagreement(to_check_on(sample))
+        elif not (problem := disagreement(model, *to_check_on(sample))):
             path.applies(model, *sample)  # settles which path this batch size takes
+        if not problem:
             return
         verdict = f"disagrees with the plain module ({problem})"
     except Exception as failure:

@@ -1,5 +1,6 @@
 """Putting a model on a device, clear of the cases that PyTorch is known to get wrong there."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -24,7 +25,13 @@ def place(model: nn.Module, device: torch.device, optimize: bool) -> nn.Module:
 
 
 def give_contiguous_inputs(module: nn.Module) -> None:
-    module.register_forward_pre_hook(_contiguous)
+    module.register_forward_pre_hook(_contiguous_hook)
+
+
+def remove_our_hooks(model: nn.Module) -> None:
+    for module in model.modules():
+        for key in [key for key, hook in module._forward_pre_hooks.items() if hook is _contiguous_hook]:
+            del module._forward_pre_hooks[key]
 
 
 def compiles_correctly(model: nn.Module, device: torch.device) -> bool:
@@ -42,8 +49,12 @@ def _may_pool_with_padding(module: nn.Module) -> bool:
     return "avg_pool2d" in getattr(getattr(module.forward, "__code__", None), "co_names", ())  # an op of the user's own
 
 
-def _contiguous(module: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+def contiguous(inputs: Iterable[Any]) -> tuple[Any, ...]:
     return tuple(x.contiguous() if isinstance(x, Tensor) else x for x in inputs)
+
+
+def _contiguous_hook(module: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
+    return contiguous(inputs)
 
 
 @torch.enable_grad()

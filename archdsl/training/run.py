@@ -115,6 +115,12 @@ class Run(RunFolder):
             to_own_units(model, network.input_shape.dims if network else how.input, self.record.outputs)
         return model
 
+    def hand_back(self, weights: Mapping[str, Tensor]) -> None:
+        """Leave the user's own module, if there is one, as `load` would give a spec's."""
+        if self.module is not None:
+            self.load_into(self.module, weights)
+            self.in_own_units(self.module.eval())
+
     def load_into(self, model: nn.Module, weights: Mapping[str, Tensor]) -> None:
         try:
             model.load_state_dict(weights)

@@ -56,6 +56,9 @@ class Step:
             "loss scales": scaler,
         }
 
+    def inputs(self, images: Any, labels: Any, draws: Tensor, samples: int) -> tuple[Tensor, ...]:
+        return self.pipeline(images, labels, draws).inputs
+
     def backward(self, images: Any, labels: Any, draws: Tensor, samples: int) -> None:
         """`samples` is the size of the whole batch, of which this process may have a part."""
         # Two samples at least, which a batch norm needs.

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor, nn
 
+from ..data.augment import Batch
 from ..ir import MAIN
 from ..runs.record import Outputs
 from ..tasks.endings import named_outputs
@@ -46,11 +47,32 @@ def head_of(model: nn.Module, shape: Sequence[int], count: int) -> nn.Module | N
     return None
 
 
+def _are_standardised(outputs: Outputs) -> bool:
+    return any(outputs.mean) or any(std != 1 for std in outputs.std)
+
+
+def _std_and_mean(outputs: Outputs) -> tuple[Tensor, Tensor]:
+    return torch.tensor(outputs.std, dtype=torch.float64), torch.tensor(outputs.mean, dtype=torch.float64)
+
+
+@torch.no_grad()
+def from_own_units(model: nn.Module, batch: Batch, outputs: Outputs) -> None:
+    """Standardise the outputs of a model in eval mode, if on this batch they prove to be in the data's units."""
+    if not _are_standardised(outputs):
+        return
+    (x,), (std, mean) = batch.inputs, _std_and_mean(outputs)
+    labels = batch.labels.cpu().double()
+    values = named_outputs(model(x))[MAIN].cpu().double().reshape(labels.shape)
+    is_in_units = torch.dist((values - mean) / std, labels) < torch.dist(values, labels)
+    if is_in_units and (head := head_of(model, x.shape[1:], len(std))) is not None:
+        rescale(head, 1 / std, -mean / std)
+
+
 def to_own_units(model: nn.Module, shape: Sequence[int], outputs: Outputs) -> None:
     """In the weights if they can hold it, as a hook is lost with a `state_dict` and keeps `optimize` away."""
-    if not any(outputs.mean) and set(outputs.std) <= {1.0}:
+    if not _are_standardised(outputs):
         return
     if (head := head_of(model, shape, len(outputs.std))) is not None:
-        rescale(head, *(torch.tensor(values, dtype=torch.float64) for values in (outputs.std, outputs.mean)))
+        rescale(head, *_std_and_mean(outputs))
     else:
         model.register_forward_hook(InOwnUnits(outputs))

@@ -22,6 +22,14 @@ class Settings(Frozen):
     pretrained: str | None
     reset: tuple[str, ...]
 
+    @property
+    def has_own_module(self) -> bool:
+        return "module" in self.digests
+
+    @property
+    def has_own_loss(self) -> bool:
+        return "loss" in self.digests
+
 
 class Outputs(Frozen):
     """How the network's outputs are read, as measured before the first step."""

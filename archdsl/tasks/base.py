@@ -67,7 +67,7 @@ class Task:
         self.device, self.side_weights, self.function = device, side_weights or {}, function
         self.loss: Any = self.recipe.loss or (self.known_losses[0]() if self.known_losses else None)
         self.weights = torch.tensor(outputs.class_weights, device=device) if outputs.class_weights else None
-        self.runs_foreign_code = bool({"loss", "module"} & settings.digests.keys())
+        self.runs_foreign_code = settings.has_own_module or settings.has_own_loss
 
     def title(self) -> str:
         return f"{self.name}, {len(self.classes)} {self.noun}"

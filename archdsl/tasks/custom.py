@@ -40,7 +40,7 @@ class Custom(Task):
 
     def store(self, samples: Samples, how: Preprocessing | None, trains: bool = False, keeps: bool = True) -> Batches:
         inputs = self.settings.input
-        names = None if "module" in self.settings.digests else list(inputs) if isinstance(inputs, dict) else ["x"]
+        names = None if self.settings.has_own_module else list(inputs) if isinstance(inputs, dict) else ["x"]
         return Items(samples, names, self.device)
 
     def training_loss(self, outputs: Any, batch: Batch) -> tuple[Tensor, Tensor]:

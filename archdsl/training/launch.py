@@ -122,12 +122,12 @@ def _endings(model: nn.Module, settings: Settings, data: DataSet, device: torch.
     try:
         endings, shape = probe(model, settings.input, device)
     except (RuntimeError, TypeError, ValueError, AssertionError) as problem:
-        if "module" not in settings.digests or is_out_of_memory(problem):
+        if not settings.has_own_module or is_out_of_memory(problem):
             raise
         message = f"the module fails on images of {dims_text(settings.input)}: {cause(problem)}"
         raise error("input", message, hint="give its input, as in set={'input': (3, 224, 224)}") from None
     TASKS[settings.task].check_output(shape, settings.input, len(settings.classes), data.name)
-    if "module" in settings.digests:
+    if settings.has_own_module:
         endings = checked_endings(model, endings, settings, device)
     return endings
 

@@ -62,7 +62,7 @@ def placed(model: nn.Module, network: Network | None, settings: Settings, distri
     recipe = settings.recipe
     if recipe.batch < distributed.size:
         raise error("recipe", f"a batch of {recipe.batch} can't be shared among {distributed.size} processes")
-    freeze(model, [*recipe.frozen(), *(_idle_layers(network, "loss" in settings.digests) if network else ())])
+    freeze(model, [*recipe.frozen(), *(_idle_layers(network, settings.has_own_loss) if network else ())])
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise error("recipe", "there is nothing to train: the network has no weights, or all are frozen")
     model = place(model, distributed.device, settings.optimize and network is not None)
@@ -80,7 +80,7 @@ def sped_up(
     if not settings.optimize or distributed.device.type == "mps":
         return model
     if network:
-        return optimized(model, network, replayed=distributed.can_capture and "loss" not in settings.digests)
+        return optimized(model, network, replayed=distributed.can_capture and not settings.has_own_loss)
     if call := trainer_call_of(model):
         call.batch, call.enabled = batch, True
     return model

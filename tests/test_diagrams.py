@@ -14,6 +14,8 @@ from random_specs import block_spec, random_spec
 from archdsl.elaborate import elaborate
 from archdsl.emit.diagrams import diagram
 from archdsl.emit.diagrams.boxes import boxes_drawing
+from archdsl.emit.diagrams.folding import boxes_in
+from archdsl.emit.diagrams.lanes import lanes_of
 from archdsl.emit.diagrams.panels import panels_of
 from archdsl.emit.diagrams.volumes import volumes_drawing, volumes_of
 from archdsl.ir import Group, walk
@@ -249,6 +251,20 @@ def test_directions(direction, way):
     drawing = boxes_drawing(panels_of(bundled("resnet_unet"), None, None), direction)
     assert all(((arrow.tip - arrow.curve[0]) / way).real > 0 for arrow in drawing.arrows)
     assert_is_legible(drawing)
+
+
+@pytest.mark.parametrize("direction", ["down", "right"])
+def test_many_long_edges_run_in_lanes_clear_of_the_boxes(net, direction):
+    down = [f"down{level}: conv(4, 1)" for level in range(24)]
+    up = [f"sub [identity, @down{level}]" for level in reversed(range(24))]
+    (panel,) = panels = panels_of(elaborate(net("\n".join(down + up))).network, None, None)
+    assert sorted(lanes_of(list(boxes_in(panel.items)), panel.edges).values()) == list(range(22))
+    drawing = boxes_drawing(panels, direction)
+    assert len({(arrow.tail, arrow.head, tuple(arrow.curve)) for arrow in drawing.arrows}) == len(panel.edges)
+    boxes = [node for node in drawing.nodes if node.name]
+    for arrow in drawing.arrows:
+        others = [box for box in boxes if box.name not in (arrow.tail, arrow.head)]
+        assert not any(box.holds(point) for point in list(arrow.points())[::4] for box in others)
 
 
 def test_panels_leave_little_room():

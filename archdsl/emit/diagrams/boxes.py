@@ -10,6 +10,7 @@ from graphviz import Digraph
 from .drawing import EDGE, INCH, NODE, Arrow, Drawing, Node, Point, cell, graph_of, html, text_node, text_width
 from .folding import CLOSED, END, Box, Frame, Item, boxes_in
 from .labels import CLEARANCE, Obstacles, along, beside
+from .lanes import LANE_WIDTH, corners_in_lane, lanes_of
 from .packing import packed
 from .panels import Edge, Panel, skips_of
 from .wiring import FILLS, WHITE
@@ -93,6 +94,7 @@ class _Writer:
         self.names, self.numbers = names or {}, count()
         self.frames: dict[str, Frame] = {}
         self.edges: list[Edge] = []
+        self.lanes: dict[Edge, int] = {}  # the edges that it leaves out
         self.graph = Digraph(node_attr=NODE, edge_attr=EDGE)
         self.graph.attr(rankdir=DIRECTIONS[direction], fontname=NODE["fontname"], ranksep="0.14", nodesep="0.25")
 
@@ -100,6 +102,9 @@ class _Writer:
         self._items(graph, items)
         boxes = dict.fromkeys(boxes_in(items))
         edges = [edge for edge in panel.edges if edge.source in boxes and edge.target in boxes]
+        if self.keeps_room:
+            self.lanes = lanes_of(list(boxes), edges)
+            edges = [edge for edge in edges if edge not in self.lanes]
         # Graphviz doubles its ranks when an edge has a label, so with none the arrows would be stubs.
         length = "1" if any(edge.label for edge in edges) else "2"
         trunk = _trunk(edges)
@@ -161,7 +166,24 @@ def _laid_out(panel: Panel, items: list[Item], direction: str, names: dict[Box, 
         if edge.label:
             label = _edge_label(edge, _point(paths[f"edge{index}"]["lp"]))
             drawing.nodes.append(obstacles.place(label, beside(arrow, label)))
+    if writer.lanes:
+        _add_lanes(drawing, writer, obstacles)
     return drawing
+
+
+def _add_lanes(drawing: Drawing, writer: _Writer, obstacles: Obstacles) -> None:
+    """Their labels lie between the panel and the first lane."""
+    nodes, bounds = {node.name: node for node in drawing.nodes}, drawing.bounds()
+    room = GAP + max(_edge_label(edge, 0).width for edge in writer.lanes)
+    for edge, lane in writer.lanes.items():
+        source, target = nodes[writer.names[edge.source]], nodes[writer.names[edge.target]]
+        corners = corners_in_lane(source, target, bounds, room + LANE_WIDTH * lane, writer.is_upright)
+        drawing.arrows.append(arrow := Arrow.through(source.name, target.name, corners, _edge_look(edge)))
+        if edge.label:
+            on_arrow = corners_in_lane(source, target, bounds, room / 2, writer.is_upright)[2]
+            label = _edge_label(edge, 0)
+            label.center = on_arrow + (label.height * 0.7j if writer.is_upright else label.width * 0.6)
+            drawing.nodes.append(obstacles.place(label, beside(arrow, label)))
 
 
 def _u_shaped(panel: Panel, names: dict[Box, str]) -> Drawing | None:

@@ -1,29 +1,50 @@
-"""Every command and API call, on a small input and on one ten times larger. No ratio should be much over 10.
+"""Every command and API call, on a small input and on one ten times larger. README.md has the method and the results.
 
-python benchmarks/scaling.py [WORD...]    # only the rows that have one of these words
+python benchmarks/scaling.py [WORD...] [--repeats N] [--keep FOLDER]
 """
 
 import contextlib
-import itertools
 import json
 import os
+import re
 import shlex
 import shutil
+import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple
 
+import click
 import numpy as np
 import torch
+import torch.nn.functional as F
 from PIL import Image
-from waiting import median_seconds, python
+from safetensors.torch import save_file
+from torch.utils.data import TensorDataset
 
 import archdsl
 
-UNITS, IMAGES, RUNS, VARIANTS = 20, 1000, 20, 2  # the small input; a unit is 5 layers
-SLIM = {"units": 1}
-NAMES = (f"out{number}" for number in itertools.count())
+SCALES = 1, 10
+# The small inputs. A unit is 5 layers.
+UNITS, SKIPS, IMAGES, CLASSES, PIXELS, EPOCHS, VARIANTS, RUNS = 20, 10, 1000, 100, 1_000_000, 10, 2, 20
+SIDE = 32
+
+# So small that the time goes to what lies around the network.
+TINY = """
+network Tiny(input = 3x32x32, classes = 10, width = 8) {
+    body: { conv(width, 3, stride = 2, padding = 1) -> batchnorm -> relu -> conv(width, 3, stride = 2, padding = 1) }
+    global_avgpool -> fc: linear(classes)
+}
+train Tiny { epochs = 1 }
+"""
+PIXELWISE = """
+network Pixelwise(input = 3x128x128, classes = 4) { conv(8, 3, padding = 1) -> relu -> conv(classes, 1) }
+train Pixelwise { epochs = 1 }
+"""
 MODEL = """
 from torch import nn
 class Unit(nn.Module):
@@ -37,133 +58,272 @@ def deep(units=%d):
 """
 
 
-def prepare(scale: int) -> None:
-    """In the working directory: a deep spec written out in full, its PyTorch twin, images, a run and many runs."""
+def save_noise(path: str, height: int = SIDE, width: int = SIDE, top: int = 256, channels: int = 3) -> None:
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    Image.fromarray(np.random.randint(0, top, (height, width, channels), np.uint8).squeeze()).save(path)
+
+
+def write_specs(scale: int) -> None:
     widths = np.random.default_rng(0).choice([8, 16, 24], UNITS * scale)
     units = [f"add [identity, conv({width}, 3, padding = 1) -> batchnorm -> relu -> conv(16, 1)]" for width in widths]
-    steps = "\n    ".join(["conv(16, 1)", *units, "global_avgpool -> linear(classes)"])
-    text = f"network Deep(input = 3x16x16, classes = 10) {{\n    {steps}\n}}\n"
-    Path("deep.arch").write_text(text)
-    Path("other.arch").write_text(text.replace("conv(24,", "conv(32,"))
-    Path("model.py").write_text(MODEL % (UNITS * scale))
-    pixels = np.random.default_rng(0).integers(0, 256, (IMAGES * scale, 32, 32, 3), dtype=np.uint8)
-    for number, image in enumerate(pixels):
-        (folder := Path("images", f"class{number % 10}")).mkdir(parents=True, exist_ok=True)
-        Image.fromarray(image).save(folder / f"{number}.png")
-    archdsl.train("resnet20", "images", set=SLIM, epochs=1, out="run", quiet=True)
-    record = json.loads(Path("run/run.json").read_text())
-    for number in range(RUNS * scale):
-        folder = Path(shutil.copytree("run", f"runs/{number}", copy_function=os.link))
+    steps = "\n    ".join(["body: {", "conv(16, 1)", *units, "}", "global_avgpool -> linear(classes)"])
+    deep = f"network Deep(input = 3x16x16, classes = 10) {{\n    {steps}\n}}\n"
+    down = [f"down{level}: conv(8, 3, padding = 1) -> relu" for level in range(SKIPS * scale)]
+    up = [f"concat [identity, @down{level}] -> conv(8, 1)" for level in reversed(range(SKIPS * scale))]
+    texts = {
+        "deep.arch": deep,
+        "other.arch": deep.replace("conv(24,", "conv(32,"),
+        "skips.arch": "\n".join(["network Skips(input = 3x16x16) {", *down, *up, "}"]),
+        "tiny.arch": TINY,
+        "pixelwise.arch": PIXELWISE,
+        "model.py": MODEL % (UNITS * scale),
+    }
+    for name, text in texts.items():
+        Path(name).write_text(text)
+
+
+def write_folders(name: str, images: int, classes: int) -> None:
+    for number in range(images):
+        save_noise(f"{name}/class{number % classes}/{number}.png")
+
+
+def write_table(name: str, images: int, columns: int, values: list[float]) -> None:
+    paths = sorted(needed("images").rglob("*.png"))[:images]
+    rows = [["image", *(f"label{column}" for column in range(columns))]]
+    rows += [[path, *np.random.choice(values, columns)] for path in paths]
+    Path(name).write_text("\n".join(",".join(map(str, row)) for row in rows))
+
+
+def write_scenes(name: str, count: int, side: int) -> None:
+    for number in range(count):
+        save_noise(f"{name}/images/{number}.png", side, side)
+        save_noise(f"{name}/masks/{number}.png", side, side, top=4, channels=1)
+
+
+def write_runs(name: str, count: int) -> None:
+    record = json.loads((needed("images-run") / "run.json").read_text())
+    for number in range(count):
+        folder = Path(shutil.copytree("images-run", f"{name}/{number}", copy_function=os.link))
         (folder / "run.json").unlink()
-        own = {"seed": number % 5, "overrides": {"units": str(1 + number // 5 % 8)}, "pretrained": f"set{number // 40}"}
+        own = {"seed": number % 5, "overrides": {"width": str(1 + number // 5 % 8)}, "pretrained": f"set{number // 40}"}
         (folder / "run.json").write_text(json.dumps(record | own))
 
 
-def unfinished() -> str:
-    """A copy of the run that has a second epoch to go."""
-    folder = Path(shutil.copytree("run", next(NAMES)))
-    record = json.loads((folder / "run.json").read_text())
+def write_unfinished(name: str) -> None:
+    """A copy of a run that has a second epoch to go."""
+    record = json.loads((shutil.copytree(needed("images-run"), Path(name)) / "run.json").read_text())
     record["recipe"]["epochs"] = 2
-    (folder / "run.json").write_text(json.dumps(record))
-    return str(folder)
+    Path(name, "run.json").write_text(json.dumps(record))
+
+
+def write_run(spec: str, data: str, name: str) -> None:
+    archdsl.train(spec, needed(data), set={"train.validation": 0.1}, epochs=1, out=name, quiet=True)
+
+
+def makers(scale: int) -> dict[str, Callable[[str], object]]:
+    """What makes each input, by the name that the rows give it."""
+    return {
+        "few": lambda name: write_folders(name, 40, 2),
+        "images": lambda name: write_folders(name, IMAGES * scale, 10),
+        "classes": lambda name: write_folders(name, 5 * CLASSES * scale, CLASSES * scale),
+        "numbers.csv": lambda name: write_table(name, IMAGES * scale, 2, [0.5, 1.25, 7.5]),
+        "tags.csv": lambda name: write_table(name, IMAGES * scale, 5, [0, 1]),
+        "wide.csv": lambda name: write_table(name, IMAGES, CLASSES * scale, [0, 1]),
+        "scenes": lambda name: write_scenes(name, IMAGES * scale, SIDE),
+        "large": lambda name: write_scenes(name, 2, round((PIXELS * scale) ** 0.5)),
+        "deep.safetensors": lambda name: save_file(archdsl.load("deep.arch").state_dict(), name),
+        "deep-run": partial(write_run, "deep.arch", "few"),
+        "images-run": partial(write_run, "tiny.arch", "images"),
+        "classes-run": partial(write_run, "tiny.arch", "classes"),
+        "numbers-run": partial(write_run, "tiny.arch", "numbers.csv"),
+        "wide-run": partial(write_run, "tiny.arch", "wide.csv"),
+        "scenes-run": partial(write_run, "pixelwise.arch", "scenes"),
+        "large-run": lambda name: archdsl.train("pixelwise.arch", needed("large"), out=name, quiet=True),
+        "many-runs": lambda name: write_runs(name, RUNS * scale),
+        "unfinished": write_unfinished,
+    }
+
+
+def scale_here() -> int:
+    return int(Path.cwd().name)
+
+
+def needed(name: str) -> Path:
+    if not Path(name).exists():
+        makers(scale_here())[name](name)
+    return Path(name)
+
+
+COMMANDS = {
+    "nothing": ["--help", "list", "show resnet"],
+    "layers": [
+        "check deep.arch",
+        "analyze deep.arch",
+        "analyze deep.arch --columns path,macs --format latex",
+        "analyze deep.arch --effective -o out/field.png",
+        "diff deep.arch other.arch",
+        "compile deep.arch",
+        "fmt other.arch",
+        "graph deep.arch -o out/deep.svg",
+        "graph deep.arch -o out/deep.png --dpi 30",
+        "graph deep.arch -o out/deep.svg --style volumes",
+        "graph deep.arch -o out/deep.html",
+        "export deep.arch -o out/deep.pt2",
+        "export deep.arch -o out/deep.onnx",
+        "export deep-run --best --preprocess -o out/deep.pt2",
+        "report deep-run -o out/report.html",
+        "train deep.arch --data few --epochs 1 --pretrained body=deep.safetensors --out out/run",
+        "bench deep.arch --batch 8",
+        "bench model.py:deep --input 3x16x16 --batch 8",
+        "import model.py:deep --input 3x16x16",
+    ],
+    "skips": [
+        "graph skips.arch -o out/skips.svg",
+        "graph skips.arch -o out/skips.svg --style volumes",
+        "graph skips.arch -o out/skips.html",
+    ],
+    "images": [
+        "train tiny.arch --data images --out out/run",
+        "train tiny.arch --data tags.csv --out out/run",
+        "train tiny.arch --data numbers.csv --out out/run",
+        "train pixelwise.arch --data scenes --out out/run",
+        "train --resume unfinished",
+        "eval images-run --split train",
+        "eval scenes-run --split train",
+        "report images-run --split train -o out/report.html",
+        "report numbers-run --split train -o out/report.html",
+        "predict images-run images -o out/guesses.csv",
+        "predict scenes-run scenes/images -o out/masks",
+        "rank images-run --at body --split train --images {images} -o out/rank.png",
+    ],
+    "classes": ["eval classes-run", "report classes-run -o out/report.html"],
+    "tags": ["train tiny.arch --data wide.csv --out out/run", "report wide-run -o out/report.html"],
+    "pixels": [
+        "train pixelwise.arch --data large --out out/run",
+        "predict large-run large/images -o out/masks",
+        "report large-run -o out/report.html",
+    ],
+    "epochs": ["train tiny.arch --data few --epochs {epochs} --out out/run"],
+    "variants": [
+        "sweep tiny.arch --data few --vary train.optimizer.lr={rates} --dry-run",
+        "sweep tiny.arch --data few --vary train.optimizer.lr={rates} --out out/runs",
+    ],
+    "runs": ["compare many-runs", "plot many-runs -o out/plot.png", "plot many-runs --x parameters -o out/plot.png"],
+}
+
+# Each is a statement that is timed, or one that prepares for it and then that.
+CALLS = {
+    "layers": [
+        "analyze('deep.arch')",
+        "load('deep.arch')",
+        "load('deep-run', best=True)",
+        "load('deep.arch', pretrained='deep.safetensors')",
+        "load('deep.arch', optimize=True)(x).sum().backward()",
+        "features('deep.arch', 'add')(x)",
+        "from_module(deep(), (3, 16, 16))",
+        "optimize(deep())(x).sum().backward()",
+        "torch.compile(deep(), backend='archdsl')(x).sum().backward()",
+        "optimize(deep(), inference=True)(x)",
+        "model = load('deep.arch', optimize=True); model(x); explain(model)",
+        "predictor('deep-run')('few/class0/0.png')",
+    ],
+    "images": [
+        "train('tiny.arch', 'images', out='out/run', quiet=True)",
+        "train('tiny.arch', items(), loss=F.cross_entropy, out='out/run', quiet=True)",
+        "train(load('tiny.arch'), 'images', epochs=1, out='out/run', quiet=True)",
+        "resume('unfinished', quiet=True)",
+        "predictor('images-run')('images')",
+        "predictor('scenes-run').masks('scenes/images')",
+        "list(batches('images-run', split='train'))",
+        "rank('images-run', at='body', split='train', images={images})",
+    ],
+    "variants": ["sweep('tiny.arch', 'few', vary={{'train.optimizer.lr': [{rates}]}}, dry_run=True)"],
+    "runs": ["str(compare('many-runs'))", "plot('many-runs', 'out/plot.png')"],
+}
+
+
+def items() -> TensorDataset:
+    count = IMAGES * scale_here()
+    return TensorDataset(torch.randn(count, 3, SIDE, SIDE), torch.randint(10, (count,)))
 
 
 def command(line: str) -> Callable[[], object]:
+    words = [sys.executable, "-m", "archdsl", *shlex.split(line)]
+
     def run() -> None:
-        words = [{"NEW": NAMES.__next__, "HALF": unfinished}.get(word, word.__str__)() for word in shlex.split(line)]
-        python("-m", "archdsl", *words)()
+        if (done := subprocess.run(words, capture_output=True, text=True)).returncode:
+            raise click.ClickException(f"{line} failed:\n{done.stderr}")
 
     return run
 
 
-def rows(scale: int) -> dict[str, tuple[str, Callable[[], object]]]:
-    """For each row, what grows and the work."""
-    rates = [0.1 / (1 + index) for index in range(VARIANTS * scale)]
-    grid = (
-        f"sweep resnet20 --set units=1 --data shapes --epochs 1 --vary train.optimizer.lr={','.join(map(str, rates))}"
-    )
-    tenth = {"train.subset": 0.1, **SLIM}
-    x, twin = torch.randn(8, 3, 16, 16), {}
-    exec(Path("model.py").read_text(), twin)
-    lines = {
-        "layers": [
-            "check deep.arch",
-            "analyze deep.arch",
-            "analyze deep.arch --effective",
-            "diff deep.arch other.arch",
-            "compile deep.arch",
-            "graph deep.arch",
-            "graph deep.arch -o deep.html",
-            "fmt deep.arch",
-            "export deep.arch -o deep.pt2",
-            "export deep.arch -o deep.onnx",
-            "bench deep.arch --batch 8",
-            "import model.py:deep --input 3x16x16",
-        ],
-        "images": [
-            "train resnet20 --set units=1 --data images --epochs 1 --out NEW",
-            "train --resume HALF",
-            "eval run --split train",
-            "predict run images",
-            f"rank run --at stage2 --images {IMAGES * scale // 10}",
-        ],
-        "variants": [f"{grid} --dry-run", f"{grid} --set train.subset=0.1 --out NEW"],
-        "runs": ["compare runs", "plot runs -o plot.png", "plot runs --x parameters -o plot.png"],
-        "nothing": ["--help", "list"],
-    }
-    calls = {
-        "analyze": ("layers", lambda: archdsl.analyze("deep.arch")),
-        "load": ("layers", lambda: archdsl.load("deep.arch")),
-        "load(optimize=True), and a pass": ("layers", lambda: archdsl.load("deep.arch", optimize=True)(x)),
-        "features, and a pass": ("layers", lambda: archdsl.features("deep.arch", "add")(x)),
-        "from_module": ("layers", lambda: archdsl.from_module(twin["deep"](), (3, 16, 16))),
-        "train": (
-            "images",
-            lambda: archdsl.train("resnet20", "images", set=SLIM, epochs=1, quiet=True, out=next(NAMES)),
-        ),
-        "resume": ("images", lambda: archdsl.resume(unfinished(), quiet=True)),
-        "batches": ("images", lambda: list(archdsl.batches("run", split="train"))),
-        "rank": ("images", lambda: archdsl.rank("run", at="stage2", images=IMAGES * scale // 10)),
-        "sweep(dry_run=True)": (
-            "variants",
-            lambda: archdsl.sweep("resnet20", "shapes", vary={"train.optimizer.lr": rates}, set=tenth, dry_run=True),
-        ),
-        "compare": ("runs", lambda: str(archdsl.compare("runs"))),
-        "plot": ("runs", lambda: archdsl.plot("runs", "plot.png")),
-    }
-
-    def title(line: str) -> str:
-        kept = [word for word in line.split()[1:] if word in ("--effective", "--resume", "--dry-run", "--x")]
-        return " ".join([line.split()[0], *kept, *(end for end in (".html", ".pt2", ".onnx") if end in line)])
-
-    found = {title(line): (grows, command(line)) for grows, own in lines.items() for line in own}
-    return found | {f"archdsl.{name}": row for name, row in calls.items()}
+def call(code: str) -> Callable[[], object]:
+    names = {name: getattr(archdsl, name) for name in archdsl.__all__}
+    names |= {"torch": torch, "F": F, "x": torch.randn(8, 3, 16, 16), "items": items}
+    preparation, _, timed = code.rpartition("; ")
+    torch.compiler.reset()
+    exec(f"{Path('model.py').read_text()}\n{preparation}", names)
+    return partial(exec, timed, names)
 
 
-def main(words: list[str]) -> None:
-    work = {}
-    for scale in (1, 10):
-        os.mkdir(str(scale))
-        with contextlib.chdir(str(scale)):
-            prepare(scale)
-            work[scale] = rows(scale)
-    print("| Seconds | What grows | Small | Ten times | Ratio |\n| --- | --- | ---: | ---: | ---: |")
-    for name, (grows, _) in work[1].items():
-        if words and not any(word in name for word in words):
-            continue
-        seconds = []
-        for scale in (1, 10):
-            with contextlib.chdir(str(scale)):
-                # The first call fills the caches, and counts only if it is too long to repeat.
-                first = median_seconds(work[scale][name][1], 1)
-                seconds.append(
-                    first if first > 10 and scale > 1 else median_seconds(work[scale][name][1], 1 + 2 * (first < 1))
-                )
-        print(
-            f"| `{name}` | {grows} | {seconds[0]:.2f} | {seconds[1]:.2f} | {seconds[1] / seconds[0]:.1f} |", flush=True
-        )
+class Seconds(NamedTuple):
+    cpu: float
+    wall: float
+
+
+def now() -> Seconds:
+    spent = os.times()
+    return Seconds(time.process_time() + spent.children_user + spent.children_system, time.perf_counter())
+
+
+def measured(text: str, prepare: Callable[[str], Callable[[], object]]) -> Seconds:
+    """One row, once, on the inputs of the working directory."""
+    scale = scale_here()
+    for folder in ("out", "unfinished"):
+        shutil.rmtree(folder, ignore_errors=True)
+    for name in makers(scale).keys() & set(re.split(r"[ '=/]", text)):
+        needed(name)
+    rates = ",".join(str(0.1 / (1 + index)) for index in range(VARIANTS * scale))
+    work = prepare(text.format(rates=rates, epochs=EPOCHS * scale, images=IMAGES * scale // 10))
+    start = now()
+    work()
+    return Seconds(*(after - before for after, before in zip(now(), start, strict=True)))
+
+
+def title_of(text: str) -> str:
+    """Without what only keeps the benchmark tidy."""
+    noise = r" --out \S+|, out='out/run'|, quiet=True|out/|.*; "
+    return re.sub(noise, "", text).format(rates="...", epochs="N", images="N")
+
+
+@click.command()
+@click.argument("words", nargs=-1)
+@click.option("--repeats", default=2, show_default=True, help="The least time counts, so the first may fill caches.")
+@click.option("--keep", type=click.Path(file_okay=False), help="Keep the inputs in this folder, for the next time.")
+def main(words: tuple[str, ...], repeats: int, keep: str | None) -> None:
+    """With WORDS, only the rows that have one of them, such as `report`, `load(` or `pixels`."""
+    np.random.seed(0)
+    rows = [(grows, line, command, title_of(line)) for grows, own in COMMANDS.items() for line in own]
+    rows += [(grows, code, call, title_of(code)) for grows, own in CALLS.items() for code in own]
+    with tempfile.TemporaryDirectory() as scratch:
+        folders = [Path(keep or scratch, str(scale)).resolve() for scale in SCALES]
+        for folder in folders:
+            folder.mkdir(parents=True, exist_ok=True)
+            with contextlib.chdir(folder):
+                write_specs(scale_here())
+        print("| What grows | Command or call | CPU: small | Large | Ratio | Wall: small | Large |")
+        print("| --- | --- | ---: | ---: | ---: | ---: | ---: |")
+        for grows, text, prepare, title in rows:
+            if words and not any(word in f"{grows} {title}" for word in words):
+                continue
+            times = []
+            for folder in folders:
+                with contextlib.chdir(folder):
+                    times.append(min(measured(text, prepare) for _ in range(repeats)))
+            small, large = times
+            cpu = f"{small.cpu:.2f} | {large.cpu:.2f} | {large.cpu / small.cpu:.1f}"
+            print(f"| {grows} | `{title}` | {cpu} | {small.wall:.2f} | {large.wall:.2f} |", flush=True)
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
-        main(sys.argv[1:])
+    main()

@@ -265,6 +265,16 @@ def test_regression_leaves_out_a_bundled_classifiers_augmentation_but_not_the_us
     assert ([step.kind for step in recipe.augment], recipe.clip) == (["flip"], None)
 
 
+@pytest.mark.parametrize("task", ["regression", "multilabel"])
+def test_numbers_and_tags_see_an_images_edges_unless_the_user_crops(fit, spec, task):
+    mine = "from 'resnet.arch' import ResNet\nnetwork Mine = ResNet(depths = [1])\n"
+    data, wide = make_table(Path("set"), task, 10), Image.new("RGB", (64, 8))
+    wide.paste((255, 255, 255), (0, 0, 16, 8))
+    for text, sees_edge in ((mine, True), (mine + "train Mine { preprocess = center_crop }", False)):
+        pixels = archdsl.predictor(fit(data, spec(text), {"augment": "[]"}, epochs=1)).transform(wide)
+        assert bool(pixels[0].std() > 0) == sees_edge
+
+
 def test_a_bounded_output_learns_its_targets_as_they_are(fit):
     x = torch.randn(40, 1, 1, 1, generator=torch.Generator().manual_seed(0))
     run = fit(

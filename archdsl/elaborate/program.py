@@ -40,6 +40,7 @@ class Program(NamedTuple):
     sources: Sources
     recipe_errors: tuple[Diagnostic, ...] = ()  # what `train` would refuse, though the network itself is sound
     bundled_settings: frozenset[str] = frozenset()  # those of the recipe that come from a bundled spec
+    own_settings: frozenset[str] = frozenset()  # those that come from the user's own
 
 
 @uncollected()
@@ -82,6 +83,7 @@ class _Elaboration:
         self.overrides: dict[str, Expression] = {}
         self.given_settings: dict[str, Argument] = {}  # the overrides of the recipe
         self.bundled_settings: frozenset[str] = frozenset()
+        self.own_settings: frozenset[str] = frozenset()
         self.program: Program | None = None
         self.diagnostics: tuple[Diagnostic, ...] = ()
         self.input: Shape | None = None  # if there is just one
@@ -156,9 +158,8 @@ class _Elaboration:
         self._warn_of_names(main)
         warnings = tuple(self.findings.found.values())
         unknown = self._unknown_labels(definition, network, self.given_settings)
-        return Program(
-            network, recipe, inner.names, self.overrides, warnings, self.sources, unknown, self.bundled_settings
-        )
+        settings = self.bundled_settings, self.own_settings
+        return Program(network, recipe, inner.names, self.overrides, warnings, self.sources, unknown, *settings)
 
     def _unknown_labels(
         self, definition: Definition, network: Network, overrides: Mapping[str, Argument]
@@ -202,6 +203,7 @@ class _Elaboration:
                 merged |= self.modules.settings.get((ancestor, on), {})
         bundled = (field for field, given in merged.items() if given.span.source.name.startswith(str(BUNDLED)))
         self.bundled_settings = frozenset(field for field in bundled if RECIPE_PREFIX + field not in overrides)
+        self.own_settings = frozenset(merged) - self.bundled_settings
         try:
             recipe = make_part(Recipe, [], merged)
         except ArchError:

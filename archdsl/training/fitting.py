@@ -9,7 +9,7 @@ import numpy as np
 from ..data.catalog import is_place, name_of, open_data, require_one_meaning
 from ..data.items import inputs_and_targets
 from ..data.resizing import crop_warning
-from ..data.samples import CLASSIFICATION, CUSTOM, SEGMENTATION, TRAIN, VALIDATION, DataSet
+from ..data.samples import CLASSIFICATION, CUSTOM, MULTILABEL, REGRESSION, SEGMENTATION, TRAIN, VALIDATION, DataSet
 from ..data.splits import content_warnings, for_training, only_used, require_trained_classes
 from ..data.survey import content_digest, manifest, surveyed
 from ..diagnostics import ArchError, error
@@ -131,6 +131,14 @@ def _resolved(alone: Program, task: str, inherited: Preprocessing | None, takes_
     return recipe.model_copy(update={"preprocess": fit})
 
 
+def _with_whole_images(recipe: Recipe, alone: Program, task: str) -> Recipe:
+    """A count, a position or a tag may depend on an image's edges, so only the user may have those cut off."""
+    is_chosen = _is_set(alone, "preprocess") or "preprocess" in alone.own_settings
+    if task in (MULTILABEL, REGRESSION) and isinstance(recipe.preprocess, CenterCrop) and not is_chosen:
+        return recipe.model_copy(update={"preprocess": Stretch(interpolation=recipe.preprocess.interpolation)})
+    return recipe
+
+
 def _check_outputs(network: Network, data: DataSet, has_function: bool) -> None:
     shape = network.output_shape
     TASKS[data.task].check_output(shape.dims, network.input_shape.dims, len(data.classes), data.name)
@@ -204,6 +212,7 @@ def plan_of(request: Request, look: Look = look_at) -> Plan:
     else:
         shapes = input_choices(facts, alone.network.input_shape.dims, recipe.preprocess)
         shapes = [(inherited.input[0], *shape[1:]) for shape in shapes] if inherited else shapes
+    recipe = _with_whole_images(recipe, alone, whole.task)
     check = None if is_module else lambda network: _check_outputs(network, data, has_function)
     program = fitted(request, alone, data, shapes, check)._replace(recipe=recipe)
 

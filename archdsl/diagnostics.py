@@ -1,6 +1,6 @@
 """Source positions, messages and the one exception that carries them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from itertools import islice
 from typing import Literal, NamedTuple
 
@@ -104,6 +104,10 @@ def error(code: str, message: str, span: Span | None = None, hint: str | None = 
 def first_line(problem: BaseException) -> str:
     """Of another library's error, for a message of ours."""
     return (str(problem).strip().splitlines() or [type(problem).__name__])[0]
+
+
+def either(words: Sequence[str]) -> str:
+    return f"{', '.join(words[:-1])} or {words[-1]}" if len(words) > 1 else "".join(words)
 
 
 def closest(word: str, choices: Iterable[str]) -> str | None:

@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from pydantic import ValidationError
 
-from ..diagnostics import ArchError, Diagnostic, Span, closest, error, suggest
+from ..diagnostics import ArchError, Diagnostic, Span, closest, either, error, suggest
 from ..ir import Network, layers_of
 from ..ir.frozen import Frozen
 from ..ir.recipe import KINDS_OF_WEIGHT, PARTS, Recipe

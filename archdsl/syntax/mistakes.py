@@ -5,7 +5,7 @@ import unicodedata
 
 from lark import Lark, UnexpectedCharacters, UnexpectedInput, UnexpectedToken
 
-from ..diagnostics import Diagnostic, Source, Span, closest
+from ..diagnostics import Diagnostic, Source, Span, closest, either
 
 DECLARATIONS = ("network", "block", "let", "table", "train", "from")
 LOOKALIKES = {
@@ -111,7 +111,7 @@ def _guess(span: Span, terminals: set[str]) -> str | None:
 def _describe(parser: Lark, terminals: set[str]) -> str:
     """What may come next."""
     if "_NETWORK" in terminals:
-        return f"{', '.join(DECLARATIONS[:-1])} or {DECLARATIONS[-1]}"
+        return either(DECLARATIONS)
     if "LABEL" in terminals:
         return "a step" if "_REPEAT" in terminals else "a label"
     if "NUMBER" in terminals:
@@ -134,6 +134,4 @@ def _describe(parser: Lark, terminals: set[str]) -> str:
     ]
     if "_NL" in terminals:
         words.append("a new line")
-    if len(words) > 1:
-        return f"{', '.join(words[:-1])} or {words[-1]}"
-    return words[0] if words else "nothing more"
+    return either(words) or "nothing more"

@@ -49,7 +49,7 @@ def make_part(kind: type[Part], positional: Sequence[Argument], keywords: Mappin
         if field not in arguments:
             raise error("recipe", f"{name} needs the argument {field!r}") from None
         if "expected_tags" in first.get("ctx", {}) or first["type"] in ("model_attributes_type", "union_tag_not_found"):
-            reason = f"it takes {' or '.join(_choices(field, kind))}, without quotes"
+            reason = f"it takes {either(_choices(field, kind))}, without quotes"
         reason = reason.replace("valid tuple", "list").replace("valid integer", "whole number")
         given = arguments[field]
         raise error("recipe", f"{field} can't be {show(given.value)}: {reason}", given.span) from None

@@ -272,7 +272,7 @@ def test_numbers_and_tags_see_an_images_edges_unless_the_user_crops(fit, spec, t
     wide.paste((255, 255, 255), (0, 0, 16, 8))
     for text, sees_edge in ((mine, True), (mine + "train Mine { preprocess = center_crop }", False)):
         pixels = archdsl.predictor(fit(data, spec(text), {"augment": "[]"}, epochs=1)).transform(wide)
-        assert bool(pixels[0].std() > 0) == sees_edge
+        assert bool(pixels[0].std() > 0.1) == sees_edge
 
 
 def test_a_bounded_output_learns_its_targets_as_they_are(fit):

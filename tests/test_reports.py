@@ -95,6 +95,22 @@ def test_diff_sees_the_settings_of_merges_and_what_each_step_reads(cli, spec, st
     assert [(change["change"], change["op"]) for change in changes] == [("-", changed), ("+", changed)]
 
 
+@pytest.mark.parametrize(
+    "pair",
+    [
+        (("8x4x4", "conv_transpose(4, 2, groups = 2, bias = false)"), ("4x4x4", "conv_transpose(4, 2, bias = false)")),
+        (("8x4x4", "conv_transpose(4, 2, groups = 2, bias = false)"), ("8x4x4", "conv_transpose(2, 2, bias = false)")),
+        (("2x3x4", "layernorm(axis = [1, 2])"), ("2x4x3", "layernorm(axis = [1, 2])")),
+        (("2x3x4", "layernorm"), ("2x3x8", "layernorm(bias = false)")),
+        (("4x4", "unused([2, 3])"), ("4x4", "unused([3, 2])")),
+    ],
+)
+def test_diff_says_that_weights_load_just_when_they_do(cli, spec, pair):
+    paths = [spec(f"network N(input = {x}) {{ a: {step} }}", f"{i}.arch") for i, (x, step) in enumerate(pair)]
+    first, second = ({key: w.shape for key, w in archdsl.load(path).state_dict().items()} for path in paths)
+    assert bool(json.loads(cli("diff", *paths, "--json").stdout)["loaded"]) == (first == second)
+
+
 def test_labels_stay_text_in_every_table(cli, hostile):
     def table(form):
         return cli("analyze", hostile, "--format", form).stdout

@@ -174,6 +174,10 @@ class ConvTranspose(Convolution, name="conv_transpose"):
             raise error("too-small", f"this padding leaves nothing of the output for {x}")
         self.shape, self.macs, self.init = Shape.of_maps(out_channels, *size), self.weights * prod(x.size), init
 
+    def weight_shapes(self) -> object:
+        bias = self.out_channels if self.bias else 0
+        return self.name, self.in_channels, self.out_channels // self.groups, self.kernel, bias
+
     def module(self) -> Call:
         padding = per_axis("padding", self.padding, 0), per_axis("output_padding", self.extra, 0)
         return self.layer(f"nn.ConvTranspose{self.rank}d", *padding)

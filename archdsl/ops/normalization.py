@@ -96,7 +96,7 @@ class LayerNorm(Norm, name="layernorm"):
     ) -> None:
         axes = axes_of(-1 if axis is None else axis, x)
         dims = x.keeping(axes).dims
-        self.shape = x
+        self.shape, self.dims = x, dims
         if elementwise_affine:
             self.parameters = 2 * prod(dims) if bias else prod(dims)
         self.start_scale(init)
@@ -113,6 +113,9 @@ class LayerNorm(Norm, name="layernorm"):
             self.call = Call(AXIS_LAYER_NORM, size, Setting("dim", axes[0] + 1, None), *settings)
         else:
             raise error("argument", f"layernorm takes one axis of {x}, or the last few")
+
+    def weight_shapes(self) -> object:
+        return self.name, self.dims, self.parameters
 
 
 class RmsNorm(Norm, name="rmsnorm"):

@@ -189,8 +189,11 @@ class Unused(Op, name="unused"):
 
     def __init__(self, x: Shape, shape: Lengths, buffer: Flag = False, values: Values = 0) -> None:
         self.values = literal(values, shape, whole=False)
-        self.shape, self.is_buffer = x, buffer
+        self.shape, self.stored, self.is_buffer = x, shape, buffer
         self.parameters, self.buffers = (0, prod(shape)) if buffer else (prod(shape), 0)
+
+    def weight_shapes(self) -> object:
+        return self.name, self.stored
 
     def module(self) -> Call:
         values = self.values.call

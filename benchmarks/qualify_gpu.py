@@ -30,6 +30,7 @@ ROOT = Path(__file__).parents[1]
 # Each is a spec, its data and its options. Every rung must train it to this score.
 RECIPES = [
     ("expnet", "shapes", {"epochs": 5, "batch": 64}, "test_accuracy", 0.5),
+    ("speedrun", "shapes", {"set": {"train.resolution": "progressive([24], [50%])"}}, "test_accuracy", 0.9),
     ("unet", "shape-masks", {"epochs": 5, "set": {"width": 8}}, "test_miou", 0.7),
 ]
 RUNGS = [

@@ -94,6 +94,7 @@ class Suite(NamedTuple):
 SUITES = {
     "training": Suite(TRAINING, True, {"float32": (2.0, 1.4), "bf16": (1.7, 1.2)}),
     "small": Suite([VGG, EXPNET], True, {"float32": (3.0, 2.6), "bf16": (2.0, 2.0)}),
+    "record": Suite([spec("speedrun", "speedrun", 1000, 32)], True, {"bf16": (2.0, 2.0)}),
     "modules": Suite(BY_HAND, True, {"float32": (2.0, 2.0)}),
     "untuned": Suite(UNTUNED, True, {"float32": (1.7, 1.1)}),
     "inference": Suite(SERVED, False, {"float32": (1.5, 1.0), "bf16": (1.2, 0.9)}),

@@ -154,13 +154,6 @@ def test_every_activation_conforms(cpu, name):
         )
 
 
-def innermost_loops(assembly):
-    """The instructions between a label and a jump back to it, with no other label between."""
-    for label, body in re.findall(r"^(\.LBB\w+):\n((?:\t.*\n)+)", assembly, re.MULTILINE):
-        if jump := re.search(rf"\t(b\.\w+|cbn?z|b)\t.*{re.escape(label)}\n", body):
-            yield body[: jump.end()]
-
-
 def test_kernels_for_aarch64_are_vectorised():
     normalised = ("load", (), ("row", torch.float32, False)), ("load", (), ("never", torch.float32, False))
     steps = *normalised, ("mul", (0, 1), None), ("add", (2, 1), None), ("apply", (3,), ("silu",))
@@ -172,9 +165,8 @@ def test_kernels_for_aarch64_are_vectorised():
             "formula": formulas._formula.assembly(form=formulas.Form(steps, (("block", 4, None),))),
         }
     for name, assembly in routines.items():
-        working = [loop for loop in innermost_loops(assembly) if re.search(r"\tf(ml[as]|mul|add|madd)\t", loop)]
-        assert any(re.search(r"\tfmla\tv\d+\.4s", loop) for loop in working), name
-        assert not any(re.search(r"\tf(madd|msub|mul|add|sub|div)\ts\d", loop) for loop in working), name
+        assert re.search(r"\tfmla\tv\d+\.4s", assembly), name
+        assert not re.search(r"\tf(madd|msub|mul|add|sub|div)\ts\d", assembly), name
 
 
 def test_kernels_run_without_openmp(monkeypatch):

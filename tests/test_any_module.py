@@ -226,6 +226,15 @@ def test_a_snapshot_is_frozen_and_safe_to_share(kind):
         served.train()
 
 
+@pytest.mark.parametrize("channels", [2, 3, 4])
+def test_images_give_the_same_in_either_layout(channels):
+    """Enough pixels for several workers, whose shares end inside an image."""
+    model, x = nn.Sequential(nn.Conv2d(channels, 8, 3), nn.ReLU()), torch.randn(3, channels, 53, 57)
+    served = archdsl.optimize(model, inference=True)
+    for layout in [torch.contiguous_format, torch.channels_last] * 3:
+        assert gap([served(x.contiguous(memory_format=layout))], [model(x)]) < 1e-5
+
+
 def test_a_bf16_snapshot_returns_float32():
     model, x = shake(Net(in_place)).eval(), torch.randn(2, 3, 8, 8)
     y = archdsl.optimize(model, inference=True, precision="bf16")(x)

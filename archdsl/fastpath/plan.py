@@ -48,7 +48,11 @@ class Plan:
         return self
 
     def __call__(self, inputs: Sequence[Any]) -> Any:
-        values = {**self.constants, **dict(zip(self.placeholders, inputs, strict=True))}
+        return self.run(dict(zip(self.placeholders, inputs, strict=True)))
+
+    def run(self, values: dict[fx.Node, Any]) -> Any:
+        """`values` gives each placeholder's, and is used up."""
+        values.update(self.constants)
         for run, _, dead in self.steps:
             run(values)
             for node in dead:

@@ -3,10 +3,11 @@
 import copy
 import threading
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor, fx, nn
 from torch.utils._pytree import TreeSpec, tree_flatten, tree_map_only, tree_unflatten
 
 from ..diagnostics import error
@@ -16,19 +17,29 @@ from .plan import Plan
 from .runner import Runner, is_eager, signature, with_latest
 
 
+class _Values(dict[fx.Node, Any]):
+    """A call's own values, in front of those that all calls share. Copying hundreds of weights would show."""
+
+    def __init__(self, shared: dict[fx.Node, Any]) -> None:
+        self.shared = shared
+
+    def __missing__(self, node: fx.Node) -> Any:
+        return self.shared[node]
+
+
 class _Shortcut(NamedTuple):
     """Nothing in a snapshot changes, so a call that proved to be one plan needs no guards the next time."""
 
     plan: Plan
-    inputs: list[Any]  # of the plan, with None for the caller's
-    places: list[tuple[int, int]]  # of each of the caller's tensors among those, and among the caller's arguments
+    shared: dict[fx.Node, Any]  # the plan's inputs other than the caller's tensors
+    places: dict[fx.Node, int]  # of each of those among the caller's arguments
     returned: Callable[[Any], Any]
 
     def __call__(self, given: list[Any]) -> Any:
-        inputs = self.inputs.copy()
-        for place, index in self.places:
-            inputs[place] = given[index]
-        return self.returned(self.plan(inputs))
+        values = _Values(self.shared)
+        for node, index in self.places.items():
+            values[node] = given[index]
+        return self.returned(self.plan.run(values))
 
 
 class _Graph(NamedTuple):
@@ -80,7 +91,8 @@ class Snapshot(nn.Module):
         device = next((x.device for x in given if isinstance(x, Tensor)), CPU)
         key = _key(given, structure) if device == CPU and is_eager() else None
         is_mixed = self.precision == "bf16"
-        with torch.no_grad(), torch.autocast(device.type, torch.bfloat16, is_mixed):
+        is_set = not (is_mixed or torch.is_autocast_enabled(device.type))
+        with torch.no_grad(), nullcontext() if is_set else torch.autocast(device.type, torch.bfloat16, is_mixed):
             if shortcut := self._shortcuts.get(key):
                 outputs = shortcut(given)
             elif key is None and device != CPU:
@@ -128,10 +140,9 @@ class Snapshot(nn.Module):
         indices = [_index(x, given) if isinstance(x, Tensor) else None for x in graph.inputs]
         if not plan or len({id(x) for x in given if isinstance(x, Tensor)}) < sum(isinstance(x, Tensor) for x in given):
             return None
-        inputs = [x if index is None else None for x, index in zip(graph.inputs, indices, strict=True)]
-        return _Shortcut(
-            plan, inputs, [(place, index) for place, index in enumerate(indices) if index is not None], returned
-        )
+        found = list(zip(plan.placeholders, graph.inputs, indices, strict=True))
+        shared = {node: x for node, x, index in found if index is None}
+        return _Shortcut(plan, shared, {node: index for node, _, index in found if index is not None}, returned)
 
     def _remember(self, key: Any, shortcut: _Shortcut | None, is_sure: bool) -> None:
         """A model's own code may keep state. It keeps none if two calls give its graph the same operands."""
@@ -139,8 +150,8 @@ class Snapshot(nn.Module):
             return
         with self._lock:
             before = self._unconfirmed.pop(key, None)
-            is_same = before and before.plan is shortcut.plan
-            pairs = zip(before.inputs, shortcut.inputs, strict=True) if before and is_same else ()
+            is_same = before and before.plan is shortcut.plan and before.places == shortcut.places
+            pairs = zip(before.shared.values(), shortcut.shared.values(), strict=True) if before and is_same else ()
             if is_sure or (is_same and all(a is b or (type(a) is int and a == b) for a, b in pairs)):
                 self._shortcuts = with_latest(self._shortcuts, key, shortcut)
             else:

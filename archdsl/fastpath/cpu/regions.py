@@ -85,7 +85,8 @@ class Region:
             for index, (node, layout, _) in enumerate(self.inputs)
             if node.op == "placeholder" and lies_in(layout.shape, values[node].stride(), order_of(layout.strides))
         }
-        self.converted = [index for index in self.forward.tensors if index < len(self.inputs) and index not in fitting]
+        self.read_forward = [index for index in self.forward.tensors if index < len(self.inputs)]
+        self.converted = [index for index in self.read_forward if index not in fitting]
 
     def _schedule(self, trace: Trace, results: list[Value]) -> list[int]:
         """Returns which inputs get a gradient."""
@@ -112,10 +113,13 @@ class Region:
         if not self._fits(values):
             values.update(zip(self.live, self.by_pytorch({node: values[node] for node in self.reads}), strict=True))
             return
-        inputs = [values[each.node] for each in self.inputs]
         if self.trains:
+            inputs = [values[each.node] for each in self.inputs]
             outputs = _Fused.apply(self, {node: values[node] for node in self.reads}, *inputs)
         else:
+            inputs = [None] * len(self.inputs)  # a snapshot's packed weights are not read again
+            for index in self.read_forward:
+                inputs[index] = values[self.inputs[index].node]
             outputs = self.run_forward(inputs, None)[1]
         values.update(zip(self.live, tree_unflatten(outputs, self.structure), strict=True))
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ...kernels.cpu.formulas import View
+from ...kernels.cpu.interleave import MOST_CHANNELS, interleave
 from ...kernels.cpu.program import Buffer, Extent
 from .expressions import Expression
 from .tape import Tape, starts_of
@@ -87,6 +88,13 @@ def shaped(pieces: Sequence[Expression], shape: Sequence[int], order: Sequence[i
     return Value(tuple(pieces), tuple(shape), dense_strides(shape, order), dtype)
 
 
+def _is_planar(tensor: Tensor, order: Sequence[int], extent: Extent) -> bool:
+    """Whether it is a batch of images as PyTorch lays them out, where kernels need their few channels last."""
+    is_wanted = tensor.ndim == 4 and tuple(order) == with_last(1, 4) and tensor.shape[:2] == extent[::2]
+    is_dense = tensor.dtype is torch.float32 and tensor.is_contiguous()
+    return is_wanted and is_dense and extent.pixels > 1 and 1 < extent.channels <= MOST_CHANNELS
+
+
 class Input(NamedTuple):
     tensor: Tensor
     order: Shape  # in which the kernels need its axes
@@ -115,8 +123,17 @@ class Trace:
             buffer.identity = key if buffer.is_constant else None
             leaf = self.tape.schedule.leaf(View(buffer), extent)
             leaf.depends_on = 1 << len(self.inputs) if self.tape.trains and tensor.requires_grad else 0
+            if _is_planar(tensor, order, extent) and not (leaf.depends_on or buffer.is_constant):
+                order, leaf = range(tensor.ndim), self._interleaved(buffer)
             self.inputs[key] = Input(tensor, tuple(order), leaf)
         return self.inputs[key].leaf
+
+    def _interleaved(self, planes: Buffer) -> Expression:
+        rows = Buffer(planes.extent)
+        _, (leaf,) = self.tape.schedule.kernel(
+            lambda program, *_: interleave(program.phase, planes, rows), [], reads=[planes], writes=[rows]
+        )
+        return leaf
 
     def rows(self, x: Any, axis: int) -> Value:
         """A value or a tensor, with its channels along `axis`."""

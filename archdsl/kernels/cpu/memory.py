@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 HUGE_PAGE = 2**21
+ARENA = 16 * HUGE_PAGE
 
 
 def allocate(size: int) -> Tensor:
@@ -22,6 +23,24 @@ def _advise_huge_pages(address: int, size: int) -> None:
     """Kernels stride across many pages at once, more than the CPU remembers addresses for."""
     start = -(-address // mmap.PAGESIZE) * mmap.PAGESIZE
     ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(address + size - start), mmap.MADV_HUGEPAGE)
+
+
+class _Arena(threading.local):
+    rest: Tensor | None = None
+
+
+_arena = _Arena()
+
+
+def for_constant(size: int) -> Tensor:
+    """Most weights are smaller than a huge page, so they are cut from a common block, which lasts as long as any."""
+    if size > ARENA // 4:
+        return allocate(size)
+    if _arena.rest is None or _arena.rest.numel() < size:
+        block = allocate(ARENA)
+        _arena.rest = block[-block.data_ptr() % HUGE_PAGE :]
+    own, _arena.rest = _arena.rest[:size], _arena.rest[size:]
+    return own
 
 
 class _Workspace(threading.local):
@@ -63,6 +82,6 @@ class Pool:
 
 def release() -> None:
     """Give back all that is kept and not in use."""
-    _workspace.block = None
+    _workspace.block = _arena.rest = None
     for pool in list(_pools):
         pool.spare.clear()

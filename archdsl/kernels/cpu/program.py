@@ -134,7 +134,7 @@ class Phase:
     def _memory_of(self, constant: Buffer) -> Tensor:
         key = constant if constant.identity is None else constant.identity
         if (block := _constants.get(key)) is None:
-            block = _constants[key] = memory.allocate(_padded(constant.size))
+            block = _constants[key] = memory.for_constant(_padded(constant.size))
         self.constants.append(block)
         return block
 
@@ -165,14 +165,14 @@ def _padded(size: int) -> int:
     return (parts(size, LINE) + 2) * LINE
 
 
-def _plan(lives: dict[Buffer, list[int]]) -> tuple[dict[Buffer, int], int]:
+def _plan(lives: dict[Buffer, list[int]], trains: bool) -> tuple[dict[Buffer, int], int]:
     """Each buffer's offset, and the size of all.
 
-    A buffer that fits in the caches shares memory only with others of its own size. Workers then cut it up as they
-    did the last one, and don't have to take its lines from each other.
+    In training, a buffer that fits in the caches shares memory only with others of its own size. Workers then cut it up
+    as they did the last one, and don't have to take its lines from each other. Inference gains more by using less.
     """
     groups: dict[object, dict[Buffer, list[int]]] = {}
-    room = CACHES
+    room = CACHES if trains else 0
     for buffer in sorted(lives, key=lambda buffer: buffer.size):
         if buffer.size not in groups and 2 * buffer.size < room:
             groups[buffer.size], room = {}, room - 2 * buffer.size
@@ -212,9 +212,9 @@ def _first_fit(lives: dict[Buffer, list[int]]) -> tuple[dict[Buffer, int], int]:
 class Runnable:
     """A phase with every offset settled. Any number of threads may run it at once."""
 
-    def __init__(self, phase: Phase, kept: dict[Buffer, int]) -> None:
+    def __init__(self, phase: Phase, kept: dict[Buffer, int], trains: bool) -> None:
         own = {buffer: life for buffer, life in phase.lives.items() if buffer.tensor is None and buffer not in kept}
-        offsets, self.scratch_at = _plan(own)
+        offsets, self.scratch_at = _plan(own, trains)
         self.places = {buffer: (KEPT, offset) for buffer, offset in kept.items()}
         self.places |= {buffer: (WORKSPACE, offset) for buffer, offset in offsets.items()}
         self.places |= {
@@ -289,4 +289,4 @@ class Program:
                 if buffer in seen and buffer.tensor is None and buffer not in kept:
                     kept[buffer], size = size, size + _padded(buffer.size)
                 seen.add(buffer)
-        return [Runnable(phase, kept) for phase in phases], size
+        return [Runnable(phase, kept, trains=bool(self.backward.steps)) for phase in phases], size

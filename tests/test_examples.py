@@ -1,12 +1,11 @@
-import os
 import re
 import runpy
 import shutil
-import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+from forking import Python
 from photos import make_folder
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -21,15 +20,11 @@ PRINTS = {
 
 @pytest.mark.parametrize("name", sorted(path.stem for path in EXAMPLES.glob("*.py")))
 def test_an_example_runs(name):
-    result = subprocess.run([sys.executable, EXAMPLES / f"{name}.py"], capture_output=True, text=True, check=False)
-    assert PRINTS[name] in result.stdout, result.stderr
+    assert PRINTS[name] in Python(EXAMPLES / f"{name}.py").finish()
 
 
 def paper_script(name, *arguments):
-    command = [sys.executable, EXAMPLES / "expnet_paper" / f"{name}.py", *map(str, arguments)]
-    result = subprocess.run(command, capture_output=True, text=True, check=False)
-    assert result.returncode == 0, result.stderr
-    return result.stdout
+    return Python(EXAMPLES / "expnet_paper" / f"{name}.py", *arguments).finish()
 
 
 @pytest.mark.parametrize(
@@ -72,13 +67,10 @@ def test_an_entry_point_makes_an_op_known_to_the_commands(tmp_path, net):
     (tmp_path / "gem-1.dist-info").mkdir()
     (tmp_path / "gem-1.dist-info/METADATA").write_text("Name: gem\nVersion: 1\n")
     (tmp_path / "gem-1.dist-info/entry_points.txt").write_text("[archdsl.ops]\ngem = custom_op:Gem\n")
+    (tmp_path / "command.py").write_text("from archdsl.cli import main\nmain()")
 
     def run(*arguments):
-        command = [sys.executable, "-m", "archdsl", *map(str, arguments)]
-        result = subprocess.run(
-            command, env=os.environ | {"PYTHONPATH": str(tmp_path)}, capture_output=True, text=True, check=False
-        )
-        return result.stdout + result.stderr
+        return Python("command.py", *arguments).finish(code=None)
 
     path = net("relu -> gem(2)")
     assert "GeM(2.0)" in run("compile", path)

@@ -10,6 +10,7 @@ import time
 import numpy as np
 import pytest
 import torch
+from forking import Python
 from photos import TINY, make_folder
 from safetensors.torch import load_file
 from torch.nn.functional import cross_entropy
@@ -105,11 +106,12 @@ def test_resuming_replays_random_transforms(job, monkeypatch, case):
 
 
 def test_a_run_killed_at_ten_random_moments(job, tmp_path):
+    (tmp_path / "child.py").write_text(CHILD)
+
     def start(*arguments):
-        command = [sys.executable, "-c", CHILD, "train", *map(str, arguments), "--device", "cpu"]
-        process = subprocess.Popen(command, stderr=subprocess.PIPE, text=True)
-        assert any("fast path" in line or "finished" in line for line in process.stderr)
-        return process
+        child = Python("child.py", "train", *arguments, "--device", "cpu")
+        child.wait_for("fast path", "finished")
+        return child
 
     fresh = (
         job[0],
@@ -120,18 +122,20 @@ def test_a_run_killed_at_ten_random_moments(job, tmp_path):
         12,
         "--out",
     )
-    with start(*fresh, "whole") as process:
-        began = time.perf_counter()
-        process.communicate()
+    child = start(*fresh, "whole")
+    began = time.perf_counter()
+    child.finish()
     seconds, moments = time.perf_counter() - began, random.Random(0)
     for attempt in range(10):
-        with start(*(("--resume", "broken") if attempt else (*fresh, "broken"))) as process:
-            time.sleep(moments.uniform(0.02, 0.15) * seconds)
-            process.send_signal(signal.SIGTERM if attempt == 1 else signal.SIGKILL)
-            rest = process.communicate()[1]
-        assert attempt != 1 or (process.returncode == 128 + signal.SIGTERM and "stopped and saved" in rest)
-    with start("--resume", "broken") as process:
-        process.communicate()
+        child = start(*(("--resume", "broken") if attempt else (*fresh, "broken")))
+        time.sleep(moments.uniform(0.02, 0.15) * seconds)
+        if attempt == 1:
+            child.process.terminate()
+            assert "stopped and saved" in child.finish(128 + signal.SIGTERM)
+        else:
+            child.process.kill()
+            child.finish(code=None)
+    start("--resume", "broken").finish()
     assert_same_run("whole", "broken")
     assert not list((tmp_path / "broken").glob(".*tmp*"))
 

@@ -20,11 +20,11 @@ PRINTS = {
 
 @pytest.mark.parametrize("name", sorted(path.stem for path in EXAMPLES.glob("*.py")))
 def test_an_example_runs(name):
-    assert PRINTS[name] in Python(EXAMPLES / f"{name}.py").finish()
+    assert PRINTS[name] in Python(EXAMPLES / f"{name}.py").finish().stdout
 
 
 def paper_script(name, *arguments):
-    return Python(EXAMPLES / "expnet_paper" / f"{name}.py", *arguments).finish()
+    return Python(EXAMPLES / "expnet_paper" / f"{name}.py", *arguments).finish().stdout
 
 
 @pytest.mark.parametrize(
@@ -70,7 +70,8 @@ def test_an_entry_point_makes_an_op_known_to_the_commands(tmp_path, net):
     (tmp_path / "command.py").write_text("from archdsl.cli import main\nmain()")
 
     def run(*arguments):
-        return Python("command.py", *arguments).finish(code=None)
+        result = Python("command.py", *arguments).finish(code=None)
+        return result.stdout + result.stderr
 
     path = net("relu -> gem(2)")
     assert "GeM(2.0)" in run("compile", path)

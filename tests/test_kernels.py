@@ -154,6 +154,16 @@ def test_every_activation_conforms(cpu, name):
         )
 
 
+def innermost_loops(assembly):
+    """The instructions between a label and a jump back to it, with no other such loop between."""
+    labels = {found[1]: found.start() for found in re.finditer(r"^(\.LBB\w+):", assembly, re.MULTILINE)}
+    jumps = re.finditer(r"\t(?:b\.\w+|cbn?z|b)\t.*(\.LBB\w+)\n", assembly)
+    loops = {(labels[jump[1]], jump.end()) for jump in jumps if labels[jump[1]] < jump.start()}
+    for start, end in loops:
+        if not any(start <= first and last <= end for first, last in loops - {(start, end)}):
+            yield assembly[start:end]
+
+
 def test_kernels_for_aarch64_are_vectorised():
     normalised = ("load", (), ("row", torch.float32, False)), ("load", (), ("never", torch.float32, False))
     steps = *normalised, ("mul", (0, 1), None), ("add", (2, 1), None), ("apply", (3,), ("silu",))
@@ -165,7 +175,7 @@ def test_kernels_for_aarch64_are_vectorised():
             "formula": formulas._formula.assembly(form=formulas.Form(steps, (("block", 4, None),))),
         }
     for name, assembly in routines.items():
-        assert re.search(r"\tfmla\tv\d+\.4s", assembly), name
+        assert any(re.search(r"\tfmla\tv\d+\.4s", loop) for loop in innermost_loops(assembly)), name
         assert not re.search(r"\tf(madd|msub|mul|add|sub|div)\ts\d", assembly), name
 
 

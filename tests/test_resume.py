@@ -131,7 +131,7 @@ def test_a_run_killed_at_ten_random_moments(job, tmp_path):
         time.sleep(moments.uniform(0.02, 0.15) * seconds)
         if attempt == 1:
             child.process.terminate()
-            assert "stopped and saved" in child.finish(128 + signal.SIGTERM)
+            assert "stopped and saved" in child.finish(128 + signal.SIGTERM).stderr
         else:
             child.process.kill()
             child.finish(code=None)
